@@ -1,0 +1,1 @@
+"""A simulator for federated learning and local-update SGD."""

@@ -1,0 +1,90 @@
+"""Loading `file.py:name` and `package.module:name`, and pointing at the user's line when it fails."""
+
+import importlib
+import sys
+import sysconfig
+import traceback
+import types
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import BadInput, require
+from fedsim.names import choose
+
+_PACKAGE = Path(__file__).parent
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{_PACKAGE}/", "<")
+
+
+def is_reference(spec: object) -> bool:
+    """Whether `spec` is an object or names one, as opposed to a built-in's name or a data path."""
+    if not isinstance(spec, str):
+        return True
+    return spec.endswith(".py") or (":" in spec and spec.rpartition(":")[2].isidentifier())
+
+
+def describe(spec: Any) -> str:
+    """The text that finds `spec` again from any folder; it is what `config.toml` stores."""
+    if not isinstance(spec, str):
+        named = spec if hasattr(spec, "__name__") else type(spec)
+        return f"{named.__module__}:{named.__name__}"
+    source, _, name = spec.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else spec
+
+
+def load(spec: Any) -> Any:
+    """Return the object that `spec` names. An object, as `fedsim.run` accepts, is returned as it is."""
+    if not isinstance(spec, str):
+        return spec
+    require(not spec.endswith(".py"), f"name what to use from that file, as in {spec}:name")
+    source, _, name = spec.rpartition(":")
+    with blamed(f"cannot load {source}"):
+        module = load_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        name = choose(f"name in {source}:", name, defined)
+    return getattr(module, name)
+
+
+def load_file(path: Path) -> types.ModuleType:
+    """Run a Python file as a module, once for each version of its text."""
+    path = path.expanduser().resolve()
+    require(path.is_file(), f"no such file: {path}")
+    text = path.read_bytes()
+    name = f"fedsim_user_{zlib.crc32(bytes(path) + text):08x}"
+    if name not in sys.modules:
+        # The file's neighbours must be importable, as they are when it runs as a script.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(text, str(path), "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def explain(error: BaseException) -> str:
+    """The error in a line, followed by the last line of the user's own code that it passed through."""
+    summary = f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    dropped_in = f"{_PACKAGE / 'algorithms'}/"
+    own = [f for f in frames if not f.filename.startswith(_LIBRARIES) or f.filename.startswith(dropped_in)]
+    if not own or isinstance(error, SyntaxError):
+        return summary
+    return f"{summary}\n  {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}"
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Turn an exception from a user's code into `BadInput` that shows their line."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"{what}: {explain(error)}") from error
