@@ -1,0 +1,1 @@
+"""One file for each algorithm. A file dropped in here is found by its name."""

@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fedsim.algorithms.fedadam import FedAdam
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class FedAdagrad(FedAdam):
+    """FedAdagrad: Adagrad on the server.
+
+        v <- v + D^2;  x <- x + server_lr * D / (sqrt(v) + eps)
+
+    Reddi et al., "Adaptive federated optimization" (2021).
+    """
+
+    server_lr: float = 0.1
+    """The rate of the server's step."""
+    beta1: float = 0.0
+    """The decay of the first moment; the paper uses none."""
+
+    def second_moment(self, v: Tensor, squared: Tensor) -> Tensor:
+        return v + squared

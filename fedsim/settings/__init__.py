@@ -1,0 +1,1 @@
+"""Settings: their declarations, and how flags, files and keywords become them. Nothing imports torch."""

@@ -1,0 +1,85 @@
+"""Finding an algorithm's class from its name or its place."""
+
+import importlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsim import usercode
+from fedsim.algorithm import Algorithm
+from fedsim.errors import BadInput, require
+from fedsim.names import choose, fold
+from fedsim.settings.fields import types_of
+
+_SHIPPED = Path(__file__).parent.parent / "algorithms"
+
+
+def files() -> dict[str, Path]:
+    """Every algorithm that has a name: the shipped ones, then those in ./algorithms."""
+    found: dict[str, Path] = {}
+    for folder in (_SHIPPED, Path("algorithms")):
+        for path in sorted(folder.glob("[!_.]*.py")):
+            found.setdefault(path.stem, path)
+    return found
+
+
+def find(spec: Any) -> tuple[Any, type[Algorithm]]:
+    """Return the spelling of `spec` that works from any folder, and the class that it names."""
+    if not usercode.is_reference(spec):
+        name = choose("algorithm", spec, files())
+        if files()[name].parent == _SHIPPED:
+            with usercode.blamed(f"cannot load algorithms/{name}.py"):
+                module = importlib.import_module(f"fedsim.algorithms.{name}")
+            return name, _as_dataclass(_class_in(vars(module), name))
+        spec = str(files()[name])
+    if isinstance(spec, str) and spec.endswith(".py"):
+        with usercode.blamed(f"cannot load {spec}"):
+            module = usercode.load_file(Path(spec))
+        spec = f"{spec}:{_class_in(vars(module), Path(spec).stem).__name__}"
+    found = usercode.load(spec)
+    require(
+        isinstance(found, type) and issubclass(found, Algorithm),
+        f"{usercode.describe(spec)} is not a subclass of fedsim.Algorithm",
+    )
+    return usercode.describe(spec) if isinstance(spec, str) else spec, _as_dataclass(found)
+
+
+def shipped() -> list[str]:
+    return [name for name, path in files().items() if path.parent == _SHIPPED]
+
+
+def flags_of(name: str) -> Collection[str]:
+    """The algorithm's own flags; none if its file is broken, which only its own users should hear of."""
+    try:
+        return types_of(find(name)[1])
+    except BadInput:
+        return ()
+
+
+def defaults_of(algorithm: type[Algorithm]) -> list[dict[str, object]]:
+    """The defaults that the algorithm and its parents declare, the most general first."""
+    return [dict(vars(parent).get("defaults", {})) for parent in reversed(algorithm.__mro__)]
+
+
+def _class_in(namespace: dict[str, Any], stem: str) -> type[Algorithm]:
+    own = [
+        value
+        for value in namespace.values()
+        if isinstance(value, type)
+        and issubclass(value, Algorithm)
+        and value.__module__ == namespace["__name__"]
+    ]
+    named = [value for value in own if fold(value.__name__) == fold(stem)] or own
+    require(named, f"{stem}.py defines no subclass of fedsim.Algorithm")
+    require(len(named) == 1, f"{stem}.py defines several algorithms; choose one with {stem}.py:Class")
+    return named[0]
+
+
+def _as_dataclass(algorithm: type[Algorithm]) -> type[Algorithm]:
+    # Without the decorator a class's fields would silently not be flags.
+    for parent in reversed(algorithm.__mro__):
+        if issubclass(parent, Algorithm) and "__dataclass_fields__" not in vars(parent):
+            with usercode.blamed(f"cannot use {parent.__name__}"):
+                dataclass(frozen=True)(parent)
+    return algorithm

@@ -1,0 +1,180 @@
+"""The settings of training and placement. Each field is a flag, and the text under it is its help."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedsim.errors import BadInput, require
+from fedsim.names import choose
+from fedsim.settings.fields import at_least, flag, positive
+
+MAX_CLIENTS = 1_000_000
+MAX_ROUNDS = 10_000_000
+
+
+@dataclass(frozen=True)
+class RoundSettings:
+    """Clients and rounds"""
+
+    clients: int | None = None
+    """Simulated clients (default: 4, or the data's own under --partition natural)."""
+    cohort: int | None = None
+    """Clients sampled each round (default: all)."""
+    client_dropout: float = 0.0
+    """The chance that a sampled client drops out of a round."""
+    tau: int | None = 8
+    """Local steps in a round."""
+    local_epochs: int | None = None
+    """Passes over the client's own data in a round, in place of --tau."""
+    epochs: float | None = 8.0
+    """Length of the run; an epoch is as many samples, over all clients, as the training set holds."""
+    rounds: int | None = None
+    """Length of the run, in place of --epochs."""
+    batch_size: int = 64
+    """Samples in one client's step."""
+    weighting: Literal["uniform", "samples"] = "uniform"
+    """How clients are weighted in the mean."""
+    seed: int = 0
+    """Decides the split, the initial weights, cohorts, batches and augmentation."""
+
+    def __post_init__(self) -> None:
+        positive(self, "clients", "cohort", "tau", "local_epochs", "epochs", "rounds", "batch_size")
+        at_least(self, 0, "seed", "client_dropout")
+        require(self.client_dropout < 1, "--client-dropout must be below 1")
+        for name, limit in (("clients", MAX_CLIENTS), ("rounds", MAX_ROUNDS), ("seed", 2**32 - 1)):
+            require((getattr(self, name) or 0) <= limit, f"{flag(name)} is limited to {limit:,}")
+        if self.cohort and self.clients:
+            require(self.cohort <= self.clients, f"--cohort {self.cohort} exceeds --clients {self.clients}")
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """The local optimizer"""
+
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """The rule of each local step."""
+    momentum: float = 0.9
+    """SGD's momentum, or AdamW's first beta."""
+    nesterov: bool = True
+    """Nesterov's form of SGD momentum."""
+    weight_decay: float = 5e-4
+    """Applied to every trainable weight, as in torch's optimizers."""
+    keep_momentum: bool = True
+    """Keep each client's optimizer state between rounds."""
+    clip_grad: float | None = None
+    """Clip each step's gradient to this L2 norm."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "momentum", "weight_decay")
+        require(self.momentum < 1, f"--momentum must be below 1, not {self.momentum}")
+        positive(self, "clip_grad")
+
+
+@dataclass(frozen=True)
+class RateSettings:
+    """The learning rate"""
+
+    lr: float = 0.1
+    """The peak local rate (0.001 under --optimizer adamw)."""
+    schedule: str = "cosine"
+    """constant, cosine, or pairs of epoch and factor such as: 150 0.1 250 0.1."""
+    warmup_epochs: float | None = None
+    """Linear warm-up; 0 turns it off (default: with cosine or --scale-lr, 15% of the run up to 5)."""
+    scale_lr: bool = False
+    """Make the peak rate lr x batch x clients / 128, warming up from lr."""
+
+    def __post_init__(self) -> None:
+        positive(self, "lr")
+        at_least(self, 0, "warmup_epochs")
+        if self.schedule.strip()[:1].isalpha():
+            object.__setattr__(self, "schedule", choose("schedule", self.schedule, ("constant", "cosine")))
+        self.milestones()
+
+    def milestones(self) -> list[tuple[float, float]]:
+        """The (epoch, factor) pairs of a stepwise schedule."""
+        if self.schedule in ("constant", "cosine"):
+            return []
+        problem = f"--schedule {self.schedule} must be pairs of a rising epoch and a factor above 0"
+        try:
+            numbers = [float(word) for word in self.schedule.replace(",", " ").split()]
+            pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
+        except ValueError:
+            raise BadInput(problem) from None
+        epochs = numbers[::2]
+        require(pairs and epochs == sorted(set(epochs)), problem)
+        require(all(epoch >= 0 and 0 < factor < float("inf") for epoch, factor in pairs), problem)
+        return pairs
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The model and its evaluation"""
+
+    model: str = "cnn"
+    """A name from `fedsim list`, or file.py:function."""
+    eval_every: int | None = None
+    """Rounds between evaluations (default: about once an epoch; the last round always)."""
+    swa_start: float | None = None
+    """From this epoch on, also keep a running average of the global model."""
+
+    def __post_init__(self) -> None:
+        positive(self, "eval_every")
+        at_least(self, 0, "swa_start")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """How steps are computed"""
+
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """auto is bf16 arithmetic where the hardware has it; weights and averages stay fp32."""
+    engine: Literal["auto", "plain", "tuned"] = "auto"
+    """auto is the tuned engine wherever it passes its start-up check against the plain one."""
+    wave: int | None = None
+    """Clients that a worker trains at once (default: from the model's size and the memory)."""
+    deterministic: bool = False
+    """Give bit-identical results for any number of workers, dropout included. Slower."""
+
+    def __post_init__(self) -> None:
+        positive(self, "wave")
+        require(
+            not self.deterministic or self.wave in (None, 1),
+            "--deterministic trains one client at a time; leave out --wave",
+        )
+
+
+@dataclass(frozen=True)
+class PlacementSettings:
+    """Processes and devices"""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto uses the GPUs if there are any."""
+    workers: int | None = None
+    """Worker processes (default: one for each GPU or core, and at most one for each client)."""
+    backend: Literal["auto", "nccl", "gloo"] = "auto"
+    """auto is NCCL when each worker has its own GPU, and otherwise Gloo."""
+    timeout: float = 300.0
+    """Seconds without a finished step after which a worker counts as frozen."""
+
+    def __post_init__(self) -> None:
+        positive(self, "workers", "timeout")
+        require((self.workers or 0) <= 256, "--workers is limited to 256")
+        require(
+            (self.device, self.backend) != ("cpu", "nccl"), "--backend nccl needs GPUs; use --backend gloo"
+        )
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """Output"""
+
+    out: str | None = None
+    """The run's folder (default: runs/NAME)."""
+    name: str | None = None
+    """The run's name (default: a generated one)."""
+    checkpoint_every: float | None = None
+    """Seconds between checkpoints (default: 30, or more if that would cost over 1% of the run)."""
+    quiet: bool = False
+    """Print nothing but errors."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "checkpoint_every")

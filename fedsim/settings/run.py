@@ -1,0 +1,207 @@
+"""All the settings of one run, resolved from defaults, the algorithm's defaults, a config and flags."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+from fedsim import usercode
+from fedsim.algorithm import Algorithm
+from fedsim.data.settings import DataSettings
+from fedsim.errors import BadInput, require
+from fedsim.models import catalog
+from fedsim.names import choose
+from fedsim.network.settings import NetworkSettings
+from fedsim.results.trackers import TrackerSettings
+from fedsim.settings import algorithms
+from fedsim.settings.fields import convert, flag, types_of
+from fedsim.settings.groups import (
+    EngineSettings,
+    ModelSettings,
+    OptimizerSettings,
+    OutputSettings,
+    PlacementSettings,
+    RateSettings,
+    RoundSettings,
+)
+from fedsim.settings.sources import SHORT, SWITCHES, Values, read_config, spell_out
+from fedsim.stages.settings import StageSettings
+
+DEFAULT_ALGORITHM = "localsgd"
+GROUPS: dict[str, type] = {
+    "rounds": RoundSettings,
+    "optimizer": OptimizerSettings,
+    "rate": RateSettings,
+    "data": DataSettings,
+    "model": ModelSettings,
+    "stages": StageSettings,
+    "network": NetworkSettings,
+    "placement": PlacementSettings,
+    "engine": EngineSettings,
+    "output": OutputSettings,
+    "trackers": TrackerSettings,
+}
+TYPES = {name: kind for group in GROUPS.values() for name, kind in types_of(group).items()}
+# Giving one of a pair displaces the other's value from any weaker source.
+RIVALS = (("tau", "local_epochs"), ("epochs", "rounds"), ("dp_noise", "dp_epsilon"))
+_OPTIONAL = {field.name for group in GROUPS.values() for field in fields(group) if field.default is None}
+_RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "help"}
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Each component is handed its own group of these, never the whole."""
+
+    algo: Any
+    """The algorithm's name, its place, or the class that was passed to `fedsim.run`."""
+    algorithm_values: Values
+    explicit: tuple[str, ...]
+    """The keys that the user set."""
+    rounds: RoundSettings
+    optimizer: OptimizerSettings
+    rate: RateSettings
+    data: DataSettings
+    model: ModelSettings
+    stages: StageSettings
+    network: NetworkSettings
+    placement: PlacementSettings
+    engine: EngineSettings
+    output: OutputSettings
+    trackers: TrackerSettings
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return algorithms.find(self.algo)[1](**self.algorithm_values)
+
+    @property
+    def label(self) -> str:
+        """The algorithm's short name."""
+        return usercode.describe(self.algo).rpartition(":")[2].lower()
+
+    def flat(self) -> Values:
+        """What `config.toml` holds. The folder is left out, so that the file can start another run."""
+        values = {"algo": self.algo, **self.algorithm_values}
+        for group in GROUPS:
+            values |= vars(getattr(self, group))
+        return {
+            key: usercode.describe(value) if callable(value) else value
+            for key, value in values.items()
+            if value is not None and key not in ("out", "name", "quiet")
+        }
+
+
+def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> RunSettings:
+    """Check and combine what the user gave with the `config` that it names, or with a run's `stored` one."""
+    top = spell_out(given)
+    config = convert("config", str, top.pop("config", None))
+    base = spell_out(read_config(config) if config else stored or {})
+    algo, algorithm = algorithms.find(_choose_algorithm(top, base))
+    own = types_of(algorithm)
+    for name in own.keys() & _RESERVED:
+        raise BadInput(f"{algorithm.__name__}.{name} has the name of fedsim's own {flag(name)}; rename it")
+    for name in own:
+        require(name == name.lower(), f"{algorithm.__name__}.{name} is a flag; spell it in lower case")
+
+    label = usercode.describe(algo).rpartition(":")[2]
+    chosen = _merge([_check(layer, own, label) for layer in (base, top)])
+    defaults = _merge([_check(spell_out(layer), own, label) for layer in algorithms.defaults_of(algorithm)])
+    if chosen.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+        # The algorithm's rate was chosen for its own optimizer.
+        if chosen["optimizer"] == "adamw" or "optimizer" in defaults:
+            defaults.pop("lr", None)
+    if (defaults | chosen).get("optimizer") == "adamw":
+        defaults.setdefault("lr", 1e-3)
+    if chosen.get("dp_clip"):
+        defaults["weighting"] = "uniform"
+    natural = str(chosen.get("partition", "")).strip().lower() == "natural"
+    values = _merge([{"topology": "ring", "clients": None if natural else 4}, defaults, chosen])
+    values["model"] = catalog.resolve(values.get("model", ModelSettings.model))
+
+    for field in fields(algorithm):
+        values.setdefault(field.name, field.default)
+        require(values[field.name] is not MISSING, f"{label} needs {flag(field.name)}")
+    groups = {
+        name: group(**{key: values[key] for key in types_of(group) if key in values})
+        for name, group in GROUPS.items()
+    }
+    settings = RunSettings(algo, {key: values[key] for key in own}, tuple(chosen), **groups)
+    check_combination(settings)
+    return settings
+
+
+def check_combination(settings: RunSettings) -> None:
+    """Refuse settings that are each fine but cannot go together."""
+    name, rounds, optimizer = settings.label, settings.rounds, settings.optimizer
+    with usercode.blamed(name):
+        algorithm = settings.algorithm
+        if rounds.clients:
+            algorithm.validate(rounds.clients)
+    sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))
+    if algorithm.overlap:
+        require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")
+    if algorithm.overrides("lockstep"):
+        require(
+            not algorithm.overlap and not algorithm.overrides("personal"),
+            f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
+        )
+        require(
+            not (settings.stages.dp_clip and sampled and rounds.tau != 1),
+            f"{name} would release several steps from one sample of clients, which the privacy accountant "
+            "does not cover; use --tau 1",
+        )
+    if algorithm.needs_reach:
+        require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")
+        require(
+            not (optimizer.keep_momentum and optimizer.momentum),
+            f"{name} is only right when momentum is reset each round; use --no-keep-momentum",
+        )
+    settings.stages.check_against(algorithm, name, rounds.weighting)
+
+
+def _choose_algorithm(top: Values, base: Values) -> Any:
+    """Take `algo` out of both sources. A config's algorithm that is replaced takes its own keys along."""
+    replaced, spec = base.pop("algo", None), top.pop("algo", None)
+    for value in (replaced, spec):
+        require(value is None or isinstance(value, str | type), "--algo takes a name, a file or a class")
+    if replaced and spec:
+        for key in list(base):
+            foreign = key not in TYPES and key not in types_of(algorithms.find(spec)[1])
+            if foreign and key in types_of(algorithms.find(replaced)[1]):
+                del base[key]
+    return spec or replaced or DEFAULT_ALGORITHM
+
+
+def _check(layer: Values, own: dict[str, Any], label: str) -> Values:
+    """One source's values under their fields' names and types."""
+    kinds = TYPES | own
+    checked = {}
+    for key, value in layer.items():
+        if key not in kinds and kinds.get(key.removeprefix("no_")) is bool:
+            key, value = key.removeprefix("no_"), not convert(key, bool, value)
+        if key not in kinds:
+            _refuse_foreign(key, label)
+            key = choose("setting", flag(key), map(flag, kinds))[2:].replace("-", "_")
+        if value is None and key not in _OPTIONAL:
+            continue
+        is_function = key in ("model", "dataset") and callable(value)
+        checked[key] = value if is_function else convert(key, kinds[key], value)
+    return checked
+
+
+def _refuse_foreign(key: str, label: str) -> None:
+    owners = [name for name in algorithms.shipped() if key in algorithms.flags_of(name)]
+    hint = " For a Dirichlet split use --partition dirichlet:ALPHA." if key == "alpha" else ""
+    require(not owners, f"{flag(key)} belongs to {', '.join(owners)}, not to {label}.{hint}")
+
+
+def _merge(layers: list[Values]) -> Values:
+    merged: Values = {}
+    for layer in layers:
+        merged |= layer
+        for pair in RIVALS:
+            given = [key for key in pair if layer.get(key) is not None]
+            require(len(given) < 2, f"give {flag(pair[0])} or {flag(pair[1])}, not both")
+            if given:
+                merged |= {key: None for key in pair if key not in given}
+            elif all(merged.get(key) is None for key in pair):
+                merged = {key: value for key, value in merged.items() if key not in pair}
+    return merged
