@@ -1,0 +1,1 @@
+"""The simulated network and clock. Nothing here sleeps, and nothing here changes the maths."""

@@ -1,0 +1,254 @@
+"""A run's folder: who may write it, and how its files survive a crash."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import time
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from shlex import quote
+from typing import Any, Self
+
+import numpy as np
+import tomli_w
+from filelock import BaseFileLock, FileLock, Timeout
+
+from fedsim.errors import BadInput, require
+from fedsim.network.clock import Round
+from fedsim.results import trace
+
+FORMAT = 1
+COLUMNS = (
+    *("round", "epoch", "samples", "lr", "train_loss", "train_acc", "test_loss", "test_acc", "drift"),
+    *("bytes_up", "bytes_down", "compute_s", "comm_s", "wall_s", "sim_s"),
+)
+EXTRAS = ("client_acc", "client_acc_worst", "val_loss", "val_acc", "swa_acc", "epsilon")
+LOCK = ".lock"
+# Long enough to outlast a reader that is only asking whether the run is alive.
+_LOCK_WAIT = 0.25
+
+Row = Mapping[str, Any]
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write. A crash at any moment leaves `path` either as it was or complete."""
+    temporary = path.with_name(f".tmp-{os.getpid()}-{path.name}")
+    try:
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def inert(text: str) -> str:
+    """`text` as a CSV cell that a spreadsheet will not run as a formula."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+class RunFolder:
+    """A handle on a folder. Only `create` and `reopen` take its lock, which dies with their process."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._lock: BaseFileLock | None = None
+
+    @classmethod
+    def create(cls, out: str | None, name: str | None, stem: str) -> Self:
+        """Claim `out`, or else runs/`name`, or else a new folder in runs/ that is named after `stem`."""
+        if name and not out:
+            require(
+                not Path(name).is_absolute() and ".." not in Path(name).parts,
+                f"--name {name} points outside runs/; give a path with --out",
+            )
+        folder = cls(Path(out).expanduser() if out else Path("runs", name or ""))
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            if not out and not name:
+                folder.path = _new_folder(folder.path, stem)
+            # Before the lock, to leave nothing in someone else's folder; after it, to settle a race.
+            folder._require_empty()
+            folder._take_lock()
+        except OSError as error:
+            raise BadInput(f"cannot write to {folder.path}: {error.strerror}; give another --out") from error
+        try:
+            folder._require_empty()
+        except BadInput:
+            folder.release()
+            raise
+        return folder
+
+    @classmethod
+    def reopen(cls, path: str | Path) -> Self:
+        """Claim the folder of an earlier run, to go on with it."""
+        folder = cls(Path(path).expanduser())
+        require(folder.path.exists(), f"no such folder: {folder.path}")
+        require(folder.is_run(), f"{folder.path} is not a run's folder, which has run.json and config.toml")
+        folder.read_info()
+        try:
+            folder._take_lock()
+            for leftover in folder.path.glob(".tmp-*"):
+                leftover.unlink()
+        except OSError as error:
+            folder.release()
+            raise BadInput(f"cannot write to {folder.path}: {error.strerror}; resume a copy of it") from error
+        return folder
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def is_run(self) -> bool:
+        return (self.path / "run.json").is_file() and (self.path / "config.toml").is_file()
+
+    def is_held(self) -> bool:
+        """Whether a live process has claimed the folder."""
+        if not (self.path / LOCK).exists():
+            return False
+        try:
+            with FileLock(self.path / LOCK, timeout=0):
+                return False
+        except OSError:  # held, or in a folder that we may not write: either way not known to be dead
+            return True
+
+    def write_config(self, config: Row) -> None:
+        self.update_info()
+        self._write("config.toml", tomli_w.dumps(config))
+
+    def read_config(self) -> dict[str, Any]:
+        with self._reading("config.toml") as path:
+            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+
+    def update_info(self, **values: Any) -> None:
+        """Merge `values` into run.json."""
+        info = self.read_info() if (self.path / "run.json").exists() else {}
+        self._write("run.json", json.dumps({"format": FORMAT} | info | values, indent=1) + "\n")
+
+    def read_info(self) -> dict[str, Any]:
+        with self._reading("run.json") as path:
+            info = json.loads(path.read_bytes())
+        require(isinstance(info, dict) and isinstance(info.get("format"), int), f"{path} is not fedsim's")
+        require(
+            info["format"] <= FORMAT,
+            f"{self.path} has format {info['format']}, and this fedsim reads up to {FORMAT}; upgrade fedsim",
+        )
+        return info
+
+    def write_clients(self, counts: np.ndarray, class_names: Sequence[str]) -> None:
+        """Write clients.csv from the [clients, classes] sample counts."""
+        table = np.column_stack([np.arange(len(counts)), counts.sum(axis=1), counts])
+        header = ["client", "samples", *(inert(str(name)) for name in class_names)]
+        self._write("clients.csv", _csv([header, *table.tolist()]))
+
+    def read_clients(self) -> tuple[np.ndarray, list[str]]:
+        """What `write_clients` was given."""
+        with self._reading("clients.csv") as path, path.open(encoding="utf-8-sig", newline="") as file:
+            header, *rows = csv.reader(file)
+            names = [name[1:] if inert(name[1:]) == name else name for name in header[2:]]
+            return np.array([row[2:] for row in rows], dtype=int).reshape(len(rows), len(names)), names
+
+    def read_trace(self) -> str:
+        with self._reading("rounds.csv") as path:
+            return path.read_text(encoding="utf-8", errors="replace")
+
+    def open_log(self, rows: Sequence[Row], upto_round: int) -> "Log":
+        """Put metrics.csv and the trace back to a checkpoint's `rows` and round, and open them to append."""
+        columns = _columns(rows[0] if rows else {})
+        self._write("metrics.csv", _csv([columns, *([row.get(key) for key in columns] for row in rows)]))
+        kept = trace.lines(self.read_trace())[:upto_round] if (self.path / "rounds.csv").exists() else []
+        self._write("rounds.csv", trace.HEADER + "".join(line + "\n" for line in kept))
+        return Log(self.path, columns if rows else None)
+
+    def _write(self, name: str, text: str) -> None:
+        with atomic(self.path / name) as temporary:
+            temporary.write_text(text, encoding="utf-8", newline="")
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except (OSError, ValueError, csv.Error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise BadInput(f"cannot read {self.path / name}: {cause}") from error
+
+    def _take_lock(self) -> None:
+        lock = FileLock(self.path.absolute() / LOCK, thread_local=False)
+        try:
+            lock.acquire(timeout=_LOCK_WAIT)
+        except Timeout:
+            raise BadInput(f"another fedsim process is writing {self.path}; wait for it or stop it") from None
+        self._lock = lock
+
+    def _require_empty(self) -> None:
+        require(
+            not self.is_run(),
+            f"{self.path} already holds a run; go on with it by --resume {quote(str(self.path))}, "
+            "or give another --out or --name",
+        )
+        require(
+            not set(os.listdir(self.path)) - {LOCK},
+            f"{self.path} is not empty, and holds no run to --resume; give another --out or --name",
+        )
+
+
+class Log:
+    """The two files that grow during a run."""
+
+    def __init__(self, folder: Path, columns: list[str] | None) -> None:
+        self._columns = columns
+        self._metrics = (folder / "metrics.csv").open("a", encoding="utf-8", newline="")
+        self._trace = (folder / "rounds.csv").open("a", encoding="utf-8", newline="")
+
+    def metrics(self, row: Row) -> None:
+        # The trace goes first, so that a reader can re-time every row that it sees.
+        self._trace.flush()
+        if self._columns is None:
+            self._columns = _columns(row)
+            self._metrics.truncate(0)
+            self._metrics.write(_csv([self._columns]))
+        self._metrics.write(_csv([[row.get(key) for key in self._columns]]))
+        self._metrics.flush()
+
+    def round(self, round: Round) -> None:
+        self._trace.write(trace.encode(round))
+
+    def sync(self) -> None:
+        """Put both files on the disk. A checkpoint must not get there ahead of its trace."""
+        for file in (self._trace, self._metrics):
+            file.flush()
+            os.fsync(file.fileno())
+
+    def close(self) -> None:
+        with ExitStack() as files:
+            files.callback(self._metrics.close)
+            files.callback(self._trace.close)
+
+
+def _columns(first: Row) -> list[str]:
+    return [*COLUMNS, *(key for key in EXTRAS if key in first)]
+
+
+def _csv(rows: Sequence[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _new_folder(parent: Path, stem: str) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] + time.strftime("-%Y%m%d-%H%M%S")
+    path, numbers = parent / name, itertools.count(2)
+    while True:
+        try:
+            # Of any number of processes that make one folder, exactly one succeeds.
+            path.mkdir()
+            return path
+        except FileExistsError:
+            path = parent / f"{name}-{next(numbers)}"

@@ -1,0 +1,65 @@
+"""A run as Python sees it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedsim.errors import require
+from fedsim.results.folder import COLUMNS, RunFolder
+from fedsim.results.metrics import Metrics, read_metrics
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Run:
+    """A view of a run's folder. Each property reads its file anew, so it follows a run that is going."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._folder = RunFolder(self.path)
+        require(self._folder.is_run(), f"{path} is not a run's folder, which has run.json and config.toml")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every resolved setting."""
+        return self._folder.read_config()
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What run.json holds."""
+        return self._folder.read_info()
+
+    @property
+    def status(self) -> str:
+        """running, done, diverged, failed, interrupted, or killed: gone without recording how."""
+        status = self.info.get("status", "running")
+        if status == "running" and not self._folder.is_held():
+            # Read again, for it may have ended in good order in between.
+            status = self.info.get("status", "running")
+            return "killed" if status == "running" else status
+        return status
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """A row per evaluation."""
+        import pandas as pd
+
+        table = pd.DataFrame(self.columns())
+        counts = [key for key in ("round", "samples", "bytes_up", "bytes_down") if key in table]
+        return table.astype({key: int for key in counts if (table[key] % 1 == 0).all()})
+
+    def columns(self) -> Metrics:
+        """The metrics as plain arrays."""
+        path = self.path / "metrics.csv"
+        return read_metrics(path) if path.exists() else {key: np.empty(0) for key in COLUMNS}
+
+    def __repr__(self) -> str:
+        facts = [repr(str(self.path)), str(self.config.get("algo")), self.status]
+        columns = self.columns()
+        if len(columns["test_acc"]):
+            facts.append(f"round {columns['round'][-1]:.0f}, test accuracy {columns['test_acc'][-1]:.2f}%")
+        return f"<Run {', '.join(facts)}>"
