@@ -1,0 +1,61 @@
+"""A prepared data set: a few facts, and the places of the arrays that each process maps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training, validation or test samples. It pickles as its place alone."""
+
+    folder: Path
+    name: str
+
+    def inputs(self) -> np.ndarray:
+        """A row per sample, mapped from disk; writing to it changes no file."""
+        return np.load(self.file("inputs"), mmap_mode="c")
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """int64, from 0 to classes - 1."""
+        return np.load(self.file("labels"))
+
+    @cached_property
+    def owners(self) -> np.ndarray | None:
+        """Each sample's client, from 0. Clients without training samples come after those with some."""
+        return np.load(self.file("owners")) if self.file("owners").exists() else None
+
+    def file(self, array: str) -> Path:
+        return self.folder / f"{self.name}-{array}.npy"
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Split, (self.folder, self.name)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Split
+    test: Split
+    val: Split | None
+    class_names: list[str]
+    input_shape: tuple[int, ...]
+    """One sample as the model sees it: (channels, height, width) for images."""
+    images: bool
+    """Whether inputs are uint8 pixels, channels first. Other inputs are float32 or int64, used as they are."""
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    """The model sees (pixel / 255 - mean) / std, channel by channel."""
+    augment: bool
+    fingerprint: str
+    """Changes when the samples do."""
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)

@@ -1,0 +1,99 @@
+"""From the data settings to a data set that workers can map."""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedsim import usercode
+from fedsim.data import downloads, npz, store, subsets, synthetic
+from fedsim.data.arrays import Arrays, Samples, number_owners
+from fedsim.data.cache import cached
+from fedsim.data.dataset import Dataset
+from fedsim.data.settings import DATASETS, DataSettings
+from fedsim.errors import BadInput, require
+
+AUGMENTED = ("cifar10", "cifar100")
+
+
+def prepare(settings: DataSettings, scratch: Path) -> Dataset:
+    """Read, check and store the data. `scratch` is a private folder that must outlive the result."""
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="data-", dir=scratch)).absolute()
+        dataset = _carve(_whole(settings, folder), settings, folder / "carved")
+    except OSError as error:
+        raise BadInput(
+            f"cannot write the prepared data to {scratch}: {error.strerror or error}. "
+            "Free some space, or set TMPDIR to another folder."
+        ) from error
+    except MemoryError as error:
+        raise BadInput(
+            f"the data set does not fit in memory ({error}); use fewer or smaller samples"
+        ) from error
+    augment = settings.dataset in AUGMENTED if settings.augment is None else settings.augment
+    require(
+        dataset.images or not augment,
+        "--augment crops and flips uint8 images, and these inputs are not; use --no-augment",
+    )
+    if not settings.normalize:
+        dataset = replace(dataset, mean=(0.0,) * len(dataset.mean), std=(1.0,) * len(dataset.std))
+    return replace(dataset, augment=augment)
+
+
+def _whole(settings: DataSettings, scratch: Path) -> Dataset:
+    name = settings.dataset
+    if name not in DATASETS:
+        return store.write(scratch / "whole", _read_own(name))
+    if name == "synthetic":
+        return cached(name, settings.root, scratch, synthetic.generate)
+    require(not os.path.isfile(settings.root), f"--data-dir takes a folder, and {settings.root} is a file")
+    root = downloads.find_root(name, settings.root)
+    return cached(name, root, scratch, lambda: downloads.read(name, root, scratch))
+
+
+def _read_own(spec: str) -> Arrays:
+    # These readers import torch and Pillow, which the other sources do without.
+    if usercode.is_reference(spec):
+        from fedsim.data import functions
+
+        return functions.read(spec)
+    require(os.path.exists(spec), f"no such data file or folder: {spec}")
+    if os.path.isdir(spec):
+        from fedsim.data import folders
+
+        return folders.read(Path(spec))
+    return npz.read(Path(spec))
+
+
+def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
+    """Apply the limits on samples, then hold out the validation split."""
+    sources = {"train": dataset.train, "test": dataset.test}
+    rows = {name: np.arange(len(split)) for name, split in sources.items()}
+    for name, limit in (("train", settings.train_samples), ("test", settings.test_samples)):
+        if limit and limit < len(rows[name]):
+            rows[name] = subsets.pick(sources[name].labels, limit, f"{name} subset")
+    if settings.val_fraction:
+        train, kept = dataset.train, rows["train"]
+        ids = None if train.owners is None else train.owners[kept]
+        stay, held = subsets.hold_out(train.labels[kept], settings.val_fraction, ids)
+        sources["val"], rows["train"], rows["val"] = train, kept[stay], kept[held]
+    if all(len(rows[name]) == len(split) for name, split in sources.items()):
+        return dataset
+
+    # A subset may lose whole clients, and the others must still be numbered without gaps.
+    owners = number_owners(
+        *(None if s.owners is None else s.owners[rows[name]] for name, s in sources.items())
+    )
+    splits = {}
+    for (name, split), ids in zip(sources.items(), owners, strict=True):
+        if len(rows[name]) < len(split) or ids is not None:
+            samples = Samples(split.inputs()[rows[name]], split.labels[rows[name]], ids)
+            split = store.write_split(folder, name, samples)
+        splits[name] = split
+    fingerprint = store.digest([dataset.fingerprint, *(each.tolist() for each in rows.values())])
+    return replace(
+        dataset, train=splits["train"], test=splits["test"], val=splits.get("val"), fingerprint=fingerprint
+    )

@@ -1,0 +1,119 @@
+"""The flags that choose the data and share it out."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsim import usercode
+from fedsim.errors import BadInput, require
+from fedsim.names import choose, fold
+from fedsim.settings.fields import positive
+
+DATASETS = {
+    "cifar10": "50,000 colour images of 32×32 in 10 classes",
+    "cifar100": "50,000 colour images of 32×32 in 100 classes",
+    "mnist": "60,000 handwritten digits of 28×28",
+    "fashion-mnist": "60,000 grey images of clothes, 28×28, in 10 classes",
+    "emnist": "112,800 handwritten characters of 28×28 in 47 balanced classes",
+    "synthetic": "10,000 generated images shaped like CIFAR-10; nothing to download",
+}
+PARTITIONS = {
+    "iid": "equal random shares",
+    "dirichlet": "dirichlet:0.5 draws each class's shares over the clients; smaller is more skewed",
+    "dirichlet-capped": "dirichlet-capped:0.5 is NIID-Bench's: a client with 1/N of the data gets no more",
+    "labels": "labels:2 gives each client 2 classes",
+    "shards": "shards:2 gives each client 2 equal slices of the label-sorted data",
+    "dominant": "dominant:0.64 takes 64% of each client's data from one class, as far as it lasts",
+    "quantity": "quantity:0.5 draws the clients' sizes from a Dirichlet; labels are IID",
+    "natural": "the data's own client ids",
+}
+_DEFAULT_NUMBERS = {
+    "dirichlet": 0.5,
+    "dirichlet-capped": 0.5,
+    "labels": 2,
+    "shards": 2,
+    "dominant": 0.64,
+    "quantity": 0.5,
+}
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Data"""
+
+    dataset: str = "cifar10"
+    """A name from `fedsim list`, a .npz file, an image folder, or file.py:function."""
+    data_dir: str | None = None
+    """A torchvision root (default: $FEDSIM_DATA, else ~/.cache/fedsim)."""
+    partition: str = "iid"
+    """iid, dirichlet:A, dirichlet-capped:A, labels:K, shards:K, dominant:F, quantity:A or natural."""
+    val_fraction: float = 0.0
+    """Hold out this fraction of the training data for validation; the same samples for every seed."""
+    augment: bool | None = None
+    """Pad, crop and flip the training images (default: on for CIFAR)."""
+    normalize: bool = True
+    """Standardise each channel of an image; without it, pixels run from 0 to 1."""
+    train_samples: int | None = None
+    """Use at most this many training samples, in the classes' proportions."""
+    test_samples: int | None = None
+    """Use at most this many test samples, in the classes' proportions."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dataset", _spell_dataset(self.dataset))
+        object.__setattr__(self, "data_dir", _absolute(self.data_dir) if self.data_dir else None)
+        kind, number = parse_partition(self.partition)
+        object.__setattr__(self, "partition", f"{kind}:{number:.12g}" if number else kind)
+        require(
+            0 <= self.val_fraction < 1,
+            f"--val-fraction is a fraction from 0 to below 1, not {self.val_fraction}",
+        )
+        positive(self, "train_samples", "test_samples")
+        require(
+            kind != "natural" or self.dataset not in DATASETS,
+            f"{self.dataset} has no client ids, which --partition natural needs; "
+            "use another partition, or a .npz with a `client` array",
+        )
+
+    @property
+    def root(self) -> Path:
+        """Where the built-in data sets are kept."""
+        return Path(self.data_dir or _absolute(os.environ.get("FEDSIM_DATA") or "~/.cache/fedsim"))
+
+
+def parse_partition(spec: str) -> tuple[str, float]:
+    """Check `kind:number` and split it. The number is 0 for a kind that takes none."""
+    typed, _, text = spec.partition(":")
+    require(fold(typed) != "noniid", "say which non-IID partition, as in --partition dirichlet:0.5")
+    kind = choose("partition", typed, PARTITIONS)
+    if kind not in _DEFAULT_NUMBERS:
+        require(not text, f"--partition {kind} takes no number")
+        return kind, 0
+    example = f"as in {kind}:{_DEFAULT_NUMBERS[kind]}"
+    try:
+        number = float(text or _DEFAULT_NUMBERS[kind])
+    except ValueError:
+        raise BadInput(f"--partition {spec}: expected a number after the colon, {example}") from None
+    require(0 < number < math.inf, f"--partition {spec}: the number must be finite and above 0, {example}")
+    if kind in ("labels", "shards"):
+        require(number.is_integer(), f"--partition {spec}: expected a whole number, {example}")
+    require(kind != "dominant" or number <= 1, f"--partition {spec}: expected a fraction up to 1, {example}")
+    return kind, number
+
+
+def _spell_dataset(spec: Any) -> Any:
+    if callable(spec):
+        return spec
+    spec = os.fspath(spec)
+    if usercode.is_reference(spec):
+        return usercode.describe(spec)
+    # A built-in's name wins over a folder of that name, which ./ selects.
+    built_in = fold(spec) in map(fold, DATASETS)
+    if not built_in and (os.sep in spec or "." in spec or os.path.exists(spec)):
+        return _absolute(spec)
+    return choose("data set", spec, DATASETS)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,54 @@
+"""Subsets that keep the classes' proportions and are the same in every run."""
+
+import numpy as np
+
+from fedsim.errors import require
+from fedsim.seeding import stream
+
+
+def pick(labels: np.ndarray, count: int, purpose: str) -> np.ndarray:
+    """The rows of `count` samples, in their original order."""
+    return np.sort(_mixed_order(labels, purpose)[:count])
+
+
+def hold_out(labels: np.ndarray, fraction: float, owners: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that stay and the rows that are held out. Every class and every client keeps a sample."""
+    order = _mixed_order(labels, "held out")
+    spare = np.ones(len(order), bool)
+    for groups in (labels, owners):
+        if groups is not None:
+            spare[::-1][np.unique(groups[order[::-1]], return_index=True)[1]] = False
+    count = max(1, round(fraction * len(labels)))
+    require(
+        count <= spare.sum(),
+        f"cannot hold out {count} of {len(labels)} training samples and leave one to every class and client; "
+        "use a smaller --val-fraction or more data",
+    )
+    held = np.sort(order[spare][:count])
+    return np.setdiff1d(order, held), held
+
+
+def rank_in_group(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each item's place, from 0, in a random order of its own group."""
+    order = shuffled_by(groups, rng)
+    sizes = np.bincount(groups)
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks
+
+
+def shuffled_by(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The rows sorted by group, in random order within each."""
+    order = rng.permutation(len(groups))
+    return order[sorted_by(groups[order])]
+
+
+def sorted_by(groups: np.ndarray) -> np.ndarray:
+    # NumPy's stable sort is a radix sort for narrow integers, several times faster than for int64.
+    return np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
+
+
+def _mixed_order(labels: np.ndarray, purpose: str) -> np.ndarray:
+    """An order in which every prefix holds the classes in proportion."""
+    ranks = rank_in_group(labels, stream(0, purpose))
+    return np.argsort((ranks + 0.5) / np.bincount(labels)[labels], kind="stable")

@@ -1,0 +1,1 @@
+"""The built-in models, and the building of a user's own."""
