@@ -135,7 +135,10 @@ class RunFolder:
     def read_info(self) -> dict[str, Any]:
         with self._reading("run.json") as path:
             info = json.loads(path.read_bytes())
-        require(isinstance(info, dict) and isinstance(info.get("format"), int), f"{path} is not fedsim's")
+        require(
+            isinstance(info, dict) and isinstance(info.setdefault("format", FORMAT), int),
+            f"{path} is not fedsim's",
+        )
         require(
             info["format"] <= FORMAT,
             f"{self.path} has format {info['format']}, and this fedsim reads up to {FORMAT}; upgrade fedsim",

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,21 @@ Metrics = dict[str, np.ndarray]
 """A float column under each name; an empty cell is NaN."""
 
 _OWN = {fold(name): name for name in COLUMNS + EXTRAS}
-_AUTHORS = {name: name for name in ("epoch", "itr", "avg:loss", "avg:prec@1", "val")}
+_AUTHORS = {name: name for name in ("epoch", "itr", "bt(s)", "avg:loss", "avg:prec@1", "val")}
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "null", "none"}
-_GROUPED = re.compile(r"[1-9]\d{0,2}([., '\xa0\u202f])\d{3}(\1\d{3})*")
+# For each decimal mark, the start of a number whose thousands are set apart by some other mark.
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'’\s]\d{{3}})+(?=\{mark}|$)")
+    for mark, other in (".,", ",.")
+}
 
 
 class NotMetrics(BadInput):
     """The file is some other table."""
 
 
-def read_metrics(path: Path) -> Metrics:
+def read_metrics(path: Path, growing: bool = False) -> Metrics:
+    """The columns that fedsim knows, in order of round. `growing` says that its run has not finished."""
     try:
         # Only titles and notes can hold anything but ASCII.
         text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -35,11 +41,11 @@ def read_metrics(path: Path) -> Metrics:
     try:
         start, delimiter, header = _find_header(path, lines)
         reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-        rows = {start + 1 + reader.line_num: row for row in reader if "".join(row).strip()}
+        rows = dict((start + 1 + reader.line_num, row) for row in reader if "".join(row).strip())
     except csv.Error as error:
         raise BadInput(f"cannot read {path} as CSV: {error}") from error
-    # A last line that has no end and too few cells is still being written.
-    if len(rows.get(len(lines), header)) < len(header):
+    # A last line that has no end may be half written.
+    if len(lines) in rows and (growing or len(rows[len(lines)]) < len(header)):
         del rows[len(lines)]
     known = _OWN if "testacc" in header else _AUTHORS
     for name in known:
@@ -72,35 +78,47 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _numbers(path: Path, lines: list[int], table: dict[str, tuple[str, ...]]) -> Metrics:
-    try:
+    """Read the whole file with one decimal mark: 1,234 alone could mean either."""
+    with suppress(ValueError):
         return {name: np.array([float(cell or "nan") for cell in cells]) for name, cells in table.items()}
+    cells = [(line, name, cell) for name in table for line, cell in zip(lines, table[name], strict=True)]
+    point, comma = ([_number(cell, mark) for _, _, cell in cells] for mark in ".,")
+    values = min(point, comma, key=lambda reading: reading.count(None))
+    if None in values:
+        line, name, cell = cells[values.index(None)]
+        raise BadInput(f"{path}, line {line}: {name} is {cell!r}; write a plain number, such as 1234.5")
+    if None not in point + comma:
+        for (line, name, cell), first, second in zip(cells, point, comma, strict=True):
+            require(
+                str(first) == str(second),
+                f"{path}, line {line}: {name} {cell} could be {first} or {second}; remove thousands marks",
+            )
+    return dict(zip(table, np.array(values).reshape(len(table), -1), strict=True))
+
+
+def _number(cell: str, mark: str) -> float | None:
+    cell = cell.strip().removesuffix("%").strip().removeprefix("'").replace("−", "-")
+    if cell.lower() in _BLANKS:
+        return math.nan
+    if whole := _GROUPED[mark].match(cell):
+        cell = re.sub(r"[^\d-]", "", whole[0]) + cell[whole.end() :]
+    try:
+        return None if mark == "," and "." in cell else float(cell.replace(mark, "."))
     except ValueError:
-        pass
-    columns = {}
-    for name, cells in table.items():
-        values = []
-        for line, cell in zip(lines, cells, strict=True):
-            try:
-                values.append(_number(cell))
-            except ValueError:
-                raise BadInput(f"{path}, line {line}: {name} is {cell!r}; write a plain number") from None
-        columns[name] = np.array(values)
-    return columns
-
-
-def _number(cell: str) -> float:
-    cell = cell.strip().removesuffix("%")
-    return math.nan if cell.lower() in _BLANKS else float(cell.replace(",", "."))
+        return None
 
 
 def _from_authors(log: Metrics) -> Metrics:
-    """Their script numbers epochs from 0, and marks the row that closes each with `itr` -1."""
+    """Epochs count from 0. Each ends with its training figures, and then a row whose `itr` is -1."""
     closing = log["itr"] == -1
+    latest = {epoch: row for row, epoch in enumerate(log["epoch"]) if not closing[row]}
+    before = [latest.get(epoch, -1) for epoch in log["epoch"][closing]]
     return {
         "epoch": log["epoch"][closing] + 1,
-        "train_loss": log["avg:loss"][closing],
-        "train_acc": log["avg:prec@1"][closing],
+        "train_loss": np.append(log["avg:loss"], math.nan)[before],
+        "train_acc": np.append(log["avg:prec@1"], math.nan)[before],
         "test_acc": log["val"][closing],
+        "wall_s": np.where(log["bt(s)"] < 0, math.nan, log["bt(s)"])[closing],
     }
 
 
@@ -112,4 +130,9 @@ def _in_order(path: Path, columns: Metrics) -> Metrics:
     require(np.isfinite(columns[key]).all(), f"{path} has a row with no {key}; remove it")
     for twice in columns[key][1:][np.diff(columns[key]) == 0]:
         raise BadInput(f"{path} has {key} {twice:g} twice; keep one run in each file")
+    accuracy = columns["test_acc"]
+    for value in accuracy[(accuracy < 0) | (accuracy > 100)]:
+        raise BadInput(
+            f"{path} has the test accuracy {value:g}, which is no percentage; check its decimal marks"
+        )
     return columns

@@ -55,7 +55,9 @@ class Run:
     def columns(self) -> Metrics:
         """The metrics as plain arrays."""
         path = self.path / "metrics.csv"
-        return read_metrics(path) if path.exists() else {key: np.empty(0) for key in COLUMNS}
+        if not path.exists():
+            return {key: np.empty(0) for key in COLUMNS}
+        return read_metrics(path, growing=self.info.get("status") != "done")
 
     def __repr__(self) -> str:
         facts = [repr(str(self.path)), str(self.config.get("algo")), self.status]

@@ -1,0 +1,198 @@
+"""`fedsim compare`: from run folders to a table, curves and a report."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedsim.cli.parser import Parser
+from fedsim.errors import BadInput, require
+from fedsim.names import choose
+from fedsim.network.settings import NetworkSettings
+from fedsim.settings.fields import Typed, convert, flag, help_of, types_of
+
+if TYPE_CHECKING:
+    from fedsim.results.curves import View
+    from fedsim.results.grouping import Comparison
+    from fedsim.results.table import Table
+
+AXES = {"epoch": "epoch", "round": "round", "bytes": "bytes", "time": "sim_s", "wall": "wall_s"}
+_OTHER_SPELLINGS = {
+    **{"epochs": "epoch", "rounds": "round", "sim_s": "time", "wall_s": "wall"},
+    **{"md": "markdown", "tex": "latex", "table": "terminal", "text": "terminal"},
+}
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    # numpy and matplotlib load only from here on, so that --help is instant.
+    from fedsim.results import grouping, records, retime
+    from fedsim.results.table import FORMATS, Table, printable
+
+    form = choose("format", _respell(args.format), FORMATS)
+    target, changes = _target(args.target), _network_changes(args)
+    require(
+        not args.report or args.report.suffix.lower() in (".html", ".htm"),
+        f"--report {args.report}: name the file to write, ending in .html, and give the runs before it",
+    )
+    notes: list[str] = []
+    runs = records.collect(args.paths, notes)
+    if changes:
+        retime.retime(runs, changes, notes)
+    comparison = grouping.compare(runs, notes, args.each)
+    if args.pick:
+        grouping.pick(comparison, ",".join(args.pick).split(","), notes)
+    if comparison.unshown:
+        notes.append(f"these defaults differ as well: {', '.join(comparison.unshown)}")
+    if changes:
+        notes.append("re-timed for " + " ".join(f"{flag(key)} {value}" for key, value in changes.items()))
+
+    table = Table(comparison, target)
+    by_default = form == "terminal" and not args.report and not args.no_plot
+    view = None
+    if args.plot or args.report or by_default:
+        view = _view(args, comparison, target, timed=bool(changes) or target is not None, notes=notes)
+    print(FORMATS[form](table), end="", flush=True)
+    # Other formats are for files and programs, so their remarks stay out of the way.
+    remarks = sys.stdout if form == "terminal" else sys.stderr
+    for note in notes:
+        print(f"note: {printable(note)}", file=remarks)
+    if view:
+        for line in _draw(args, table, view, notes, by_default):
+            print(line, file=remarks)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="fedsim compare",
+        description="Group runs by the settings that differ, fold their seeds, and tabulate and plot them.",
+    )
+    add = parser.add_argument
+    add(
+        "paths", nargs="*", default=["runs"], metavar="PATH", help="runs, folders of runs or CSV files (runs)"
+    )
+    add = parser.add_argument_group("The table").add_argument
+    add("--format", default="terminal", help="terminal, csv, markdown or latex, on standard output")
+    add("--target", metavar="PERCENT", help="give the rounds, bytes and time to this test accuracy")
+    add(
+        "--pick",
+        action="append",
+        metavar="SETTING",
+        help="keep the best value on validation data: lr or lr,mu",
+    )
+    add("--each", action="store_true", help="give each run its own row, folding no seeds")
+    add = parser.add_argument_group("Figures").add_argument
+    add("--plot", type=_path, metavar="FILE", help="the curves, as .png, .pdf or .svg (compare.png)")
+    add("--no-plot", action="store_true", help="do not write compare.png")
+    add(
+        "--report", "--html", type=_path, metavar="FILE", help="one self-contained .html file with everything"
+    )
+    add("--x", metavar="AXIS", help=f"{', '.join(AXES)} (time with --target or re-timing, else epoch)")
+    add("--y", default="test_acc", metavar="COLUMN", help="a column of metrics.csv (test_acc)")
+    add("--panel", metavar="SETTING", help="a panel for each value of this setting, or none (chosen for you)")
+    add(
+        "--log-x",
+        action=argparse.BooleanOptionalAction,
+        help="a logarithmic axis (if lengths differ tenfold)",
+    )
+    add = parser.add_argument_group("Re-timing", "What is not given stays as in each run.").add_argument
+    for name, text in help_of(NetworkSettings).items():
+        add(flag(name), type=Typed, metavar="VALUE", help=text)
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _respell(name: str) -> str:
+    return _OTHER_SPELLINGS.get(name.lower(), name)
+
+
+def _target(text: str | None) -> float | None:
+    if text is None:
+        return None
+    target = convert("target", float, Typed(text.removesuffix("%")))
+    require(
+        (0 if text.endswith("%") else 1) < target <= 100,
+        f"--target is an accuracy in percent, such as 70, not {text}",
+    )
+    return target
+
+
+def _network_changes(args: argparse.Namespace) -> dict[str, Any]:
+    kinds = {
+        name: kind for name, kind in types_of(NetworkSettings).items() if getattr(args, name) is not None
+    }
+    checked = NetworkSettings(
+        **{name: convert(name, kind, getattr(args, name)) for name, kind in kinds.items()}
+    )
+    return {name: getattr(checked, name) for name in kinds}
+
+
+def _view(
+    args: argparse.Namespace, comparison: Comparison, target: float | None, timed: bool, notes: list[str]
+) -> View | None:
+    """What to draw, or None if no run has been evaluated yet."""
+    from fedsim.results import curves, figures, grouping
+
+    if args.plot:
+        figures.check_suffix(args.plot)
+    runs = [run for group in comparison.groups for run in group.runs]
+    y = choose("column", args.y, {name: None for run in runs for name in run.metrics})
+    if args.panel is None:
+        panel = curves.choose_panel(comparison)
+    else:
+        panel = None if args.panel.lower() == "none" else grouping.find_key(comparison, args.panel)
+        count = len({group.settings.get(panel or "") for group in comparison.groups})
+        require(
+            count <= curves.MAX_PANELS,
+            f"--panel {panel} has {count} values; the limit is {curves.MAX_PANELS}",
+        )
+    if args.x:
+        axes = [AXES[choose("axis", _respell(args.x), AXES)]]
+    else:
+        axes = ["sim_s", "epoch", "round"] if timed else ["epoch", "round"]
+
+    def lacking(x: str) -> list[Path]:
+        return [run.path for run in runs if not len(curves.points(run, curves.View(x, y))[0])]
+
+    x = min(axes, key=lambda x: len(lacking(x)))
+    if missing := lacking(x):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        notes.append(f"no curve of {y} against {x} for {missing[0]}{more}")
+    if len(missing) == len(runs) and not args.report:
+        require(not args.plot, f"no run has {y} against {x} to plot; choose another --x or --y")
+        return None
+    return curves.View(x, y, panel, target, args.log_x)
+
+
+def _draw(
+    args: argparse.Namespace, table: Table, view: View, notes: list[str], by_default: bool
+) -> list[str]:
+    """Write the plot and the report, and return what to say of them."""
+    from fedsim.results import curves, figures
+
+    said = []
+    if args.plot or by_default:
+        first = _path(args.paths[0])
+        beside = first if len(args.paths) == 1 and first.is_dir() else Path()
+        path = args.plot or beside / "compare.png"
+        try:
+            with figures.style(), figures.writing(path) as temporary:
+                curves.curves_figure(table.comparison, view).savefig(temporary)
+            said.append(f"plot: {path}")
+        except BadInput as error:
+            if args.plot:
+                raise
+            said.append(f"note: {error}; name another file with --plot")
+    if args.report:
+        from fedsim.results import report
+
+        with figures.writing(args.report) as temporary:
+            temporary.write_text(report.render(table, view, notes), encoding="utf-8", errors="replace")
+        said.append(f"report: {args.report}")
+    return said
