@@ -37,6 +37,7 @@ def main(argv: list[str]) -> int:
         not args.report or args.report.suffix.lower() in (".html", ".htm"),
         f"--report {args.report}: name the file to write, ending in .html, and give the runs before it",
     )
+    require(not (args.pick and args.each), "--pick compares means over seeds; leave out --each")
     notes: list[str] = []
     runs = records.collect(args.paths, notes)
     if changes:
@@ -96,7 +97,7 @@ def _parser() -> Parser:
     add(
         "--log-x",
         action=argparse.BooleanOptionalAction,
-        help="a logarithmic axis (if lengths differ tenfold)",
+        help="a logarithmic axis (if lengths differ fourfold)",
     )
     add = parser.add_argument_group("Re-timing", "What is not given stays as in each run.").add_argument
     for name, text in help_of(NetworkSettings).items():

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from fedsim.results.figures import COLOURS, clipped
-from fedsim.results.grouping import SCENARIO, Comparison, Group, natural, show, split, varies
+from fedsim.results.grouping import SCENARIO, Comparison, Group, by, natural, show, split, varies
 from fedsim.results.records import Record
 from fedsim.results.table import TITLES, Spread, printable
 
@@ -39,14 +39,14 @@ class View:
     panel: str | None = None
     target: float | None = None
     log_x: bool | None = None
-    """By default, when the longest curve would squeeze the shortest into a tenth of the axis."""
+    """By default, when the longest curve would squeeze the shortest into a quarter of the axis."""
 
 
 def choose_panel(comparison: Comparison) -> str | None:
     """A setting at each of whose few values the same methods can be compared, if there is one."""
     groups = comparison.groups
     for key in comparison.keys[1:]:
-        parts = split(groups, lambda group, key=key: group.settings.get(key)).values()  # type: ignore[misc]
+        parts = split(groups, by([key])).values()
         crossed = set.intersection(*({group.algo for group in part} for part in parts))
         if (
             2 <= len(parts) <= 6
@@ -60,7 +60,7 @@ def choose_panel(comparison: Comparison) -> str | None:
 
 def legend_labels(comparison: Comparison, panel: str | None) -> dict[Group, str]:
     """Each group's algorithm, and the settings that tell it from that algorithm's others in its panel."""
-    labels = {}
+    labels: dict[Group, str] = {}
     for same in split(comparison.groups, lambda group: "" if panel == "algo" else group.algo).values():
         cells = split(same, lambda group: group.settings.get(panel or "")).values()
         keys = [key for key in comparison.keys[1:] if any(varies(cell, key) for cell in cells)]
@@ -101,8 +101,8 @@ def curves_figure(comparison: Comparison, view: View) -> Figure:
     rows = -(-len(panels) // columns)
     keys = _legend(comparison, labels, named, view)
     width = max(6.6, 4.4 * columns)
-    longest = max(len(str(key.get_label())) for key in keys)
-    legend_rows = -(-len(keys) // max(1, int(width / (0.078 * longest + 0.65))))
+    inches = sorted((0.078 * len(str(key.get_label())) + 0.5 for key in keys), reverse=True)
+    legend_rows = -(-len(keys) // max(1, int((np.cumsum(inches) < width).sum())))
 
     figure = Figure(figsize=(width, (3.3 if columns > 1 else 3.9) * rows + 0.3 + 0.22 * legend_rows))
     grid = figure.subplots(
@@ -121,13 +121,17 @@ def curves_figure(comparison: Comparison, view: View) -> Figure:
         axes.remove()
     _scale_x(figure.axes, comparison, view)
     figure.legend(
-        handles=keys, loc="outside lower center", ncols=-(-len(keys) // legend_rows), columnspacing=1.5
+        handles=keys,
+        loc="outside lower center",
+        ncols=-(-len(keys) // legend_rows),
+        columnspacing=1.2,
+        handletextpad=0.3,
     )
     return figure
 
 
 def _named(labels: dict[Group, str], view: View) -> dict[str, int]:
-    """The index of each label's colour. When colours run out, the best by final accuracy get them."""
+    """The index of each label's look. Of more than can be told apart, only the most accurate get one."""
     drawn = [group for group in labels if any(len(points(run, view)[0]) for run in group.runs)]
     series = split(drawn, labels.__getitem__)
 
@@ -135,12 +139,18 @@ def _named(labels: dict[Group, str], view: View) -> dict[str, int]:
         mean = Spread.of(run.final("test_acc") for group in series[label] for run in group.done).mean
         return float(np.nan_to_num(mean))
 
-    best = set(sorted(series, key=score)[-len(COLOURS) :])
+    best = series.keys() if len(series) <= 2 * len(COLOURS) else sorted(series, key=score)[-len(COLOURS) :]
     return {label: index for index, label in enumerate(label for label in series if label in best)}
 
 
+def _look(index: int) -> tuple[str, str, str]:
+    """A colour, a line style and a marker."""
+    lap, index = divmod(index, len(COLOURS))
+    return COLOURS[index], "--" if lap else "-", _MARKERS[index - lap]
+
+
 def _draw(axes: Axes, group: Group, view: View, index: int | None) -> None:
-    colour = _GREY if index is None else COLOURS[index]
+    colour, line, marker = (_GREY, "-", "") if index is None else _look(index)
     runs = [run for run in group.runs if len(points(run, view)[0])]
     if done := [run for run in runs if run.status == "done"]:
         x, mean, std = band(done, view)
@@ -150,7 +160,7 @@ def _draw(axes: Axes, group: Group, view: View, index: int | None) -> None:
             # Staggered markers keep lines apart in black and white, and show a curve of one point.
             every = max(1, len(x) // 6)
             marks = sorted({*range(index % every, len(x), every), len(x) - 1})
-            axes.plot(x, mean, color=colour, lw=1.6, marker=_MARKERS[index], ms=4, markevery=marks)
+            axes.plot(x, mean, color=colour, lw=1.6, ls=line, marker=marker, ms=4, markevery=marks)
             if len(done) > 1:
                 axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.16, lw=0)
     for run in runs:
@@ -168,7 +178,7 @@ def _dress(axes: Axes, view: View) -> None:
 
 def _scale_x(panels: list[Axes], comparison: Comparison, view: View) -> None:
     ends = [run.final(view.x) for group in comparison.groups for run in group.done if run.final(view.x) > 0]
-    logarithmic = bool(ends) and max(ends) > 10 * min(ends) if view.log_x is None else view.log_x
+    logarithmic = bool(ends) and max(ends) > 4 * min(ends) if view.log_x is None else view.log_x
     for axes in panels:
         if logarithmic and axes.dataLim.x1 > 0:
             axes.set_xscale("log")
@@ -190,7 +200,7 @@ def _legend(
         # matplotlib hides a label that starts with an underscore.
         return Line2D([], [], color=colour, ls=line, marker=marker, ms=4, label=" " + clipped(label, 70))
 
-    keys = [key(label, COLOURS[index], marker=_MARKERS[index]) for label, index in named.items()]
+    keys = [key(label, *_look(index)) for label, index in named.items()]
     drawn = {run: group for group in comparison.groups for run in group.runs if len(points(run, view)[0])}
     if others := {labels[group] for group in drawn.values()} - named.keys():
         keys.append(key(f"{len(others)} with lower test accuracy", _GREY))

@@ -107,7 +107,7 @@ def compare(records: list[Record], notes: list[str], each: bool = False) -> Comp
     ]
     keys = ["algo", *(key for key in differing if key in explicit)]
     for key in differing:
-        if key not in keys and any(varies(part, key) for part in split(groups, _by(keys)).values()):
+        if key not in keys and any(varies(part, key) for part in split(groups, by(keys)).values()):
             keys.append(key)
     leading = [key for key in keys if key in SCENARIO]
     groups.sort(key=lambda group: [natural(value) for value in group.values(leading + keys)])
@@ -123,7 +123,7 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str]) -> None
     keys = [find_key(comparison, key) for key in typed]
     rest = [key for key in comparison.keys if key not in keys]
     kept = []
-    for rivals in split(comparison.groups, _by(rest)).values():
+    for rivals in split(comparison.groups, by(rest)).values():
         # A value at which any seed diverged is no candidate, however well the others did.
         candidates = [group for group in rivals if len(group.done) == len(group.runs)]
         if len(rivals) == 1 or not candidates:
@@ -149,7 +149,7 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str]) -> None
     comparison.groups = kept
 
 
-def _by(keys: list[str]) -> Callable[[Group], Hashable]:
+def by(keys: list[str]) -> Callable[[Group], Hashable]:
     return lambda group: group.values(keys)
 
 

@@ -108,9 +108,10 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
         exchanges = timelines[label] = []
         with suppress(BadInput):
             for seconds in retime.replay(run, exchanges):
-                if seconds >= until:
+                # Overlapped clients may be a round apart, so the earliest decides.
+                if exchanges and exchanges[-1].start.min() >= until:
                     break
                 if len(exchanges) >= _MAX_EXCHANGES:
-                    until = seconds
+                    until = min(until, seconds)
                     break
     return _embed(timeline_figure(timelines, until))
