@@ -1,0 +1,1 @@
+"""The simulators that fedsim is timed against. Each runs as `python -m peers.NAME FOLDER`."""

@@ -1,0 +1,65 @@
+"""What a peer is asked to do, and the table in which it answers. Imports no torch."""
+
+import csv
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str
+    dataset: str
+    device: str
+    gpus: int
+    cores: int
+    workers: int
+    bf16: bool
+    model: str
+    clients: int
+    cohort: int
+    rounds: int
+    tau: int | None
+    local_epochs: int | None
+    batch_size: int
+    lr: float
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+    keep_momentum: bool
+    augment: bool
+    normalize: bool
+    seed: int
+
+    @property
+    def threads(self) -> int:
+        return max(1, self.cores // self.workers)
+
+    @property
+    def backend(self) -> str:
+        """NCCL refuses two processes on one GPU."""
+        return "nccl" if self.workers <= self.gpus else "gloo"
+
+    def save(self) -> None:
+        Path(self.folder, "job.json").write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, folder: str) -> "Job":
+        return cls(**json.loads(Path(folder, "job.json").read_text()))
+
+
+class Log:
+    """Writes `metrics.csv` as fedsim does: a row for each round, with cumulative samples and seconds."""
+
+    def __init__(self, job: Job) -> None:
+        self.path = Path(job.folder, "metrics.csv")
+        self.path.write_text("samples,wall_s,train_loss,busy_s\n")
+        self.samples, self.busy_s, self.start = 0, 0.0, time.perf_counter()
+
+    def add(self, samples: int, loss: float, busy_s: float = 0.0) -> None:
+        """`busy_s` is the time that the mean worker spent in client code, where the peer measures it."""
+        self.samples += samples
+        self.busy_s += busy_s
+        with self.path.open("a", newline="") as file:
+            csv.writer(file).writerow([self.samples, time.perf_counter() - self.start, loss, self.busy_s])

@@ -1,0 +1,42 @@
+"""Plain PyTorch: a process for each client, a DataLoader and `PeriodicModelAverager`."""
+
+import math
+import os
+import sys
+
+import torch.distributed as dist
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.utils.data import DataLoader
+
+from peers.job import Job, Log
+from peers.launch import launch
+from peers.work import Data, Objective, enter, sgd
+
+
+def train(job: Job, data: Data, rank: int) -> None:
+    device = enter(job, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(job.backend)
+    objective = Objective(job, data.model(device))
+    client = data.client(rank, device)
+    loader = DataLoader(client, batch_size=None)
+    optimizer = sgd(job, objective.parameters(), job.lr)
+    steps = job.tau or (job.local_epochs or 0) * math.ceil(len(client) / job.batch_size)
+    averager = PeriodicModelAverager(period=steps, warmup_steps=steps - 1)
+    log = Log(job) if rank == 0 else None
+    for _ in range(job.rounds):
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            objective.loss(inputs, labels).backward()
+            optimizer.step()
+            averager.average_parameters(objective.parameters())
+        if not job.keep_momentum:
+            optimizer.state.clear()
+        totals = objective.take()
+        dist.all_reduce(totals)
+        samples, loss = totals.tolist()
+        if log:
+            log.add(round(samples), loss / samples)
+
+
+if __name__ == "__main__":
+    launch(train, Job.load(sys.argv[1]))

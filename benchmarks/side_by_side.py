@@ -1,0 +1,211 @@
+"""Time fedsim and its installed peers on the same workloads, interleaved. The method is in README.md."""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from peers import measure, offline, report
+from peers.job import Job
+
+from fedsim.errors import BadInput, require
+from fedsim.settings.sources import Values, read_config
+
+HERE = Path(__file__).resolve().parent
+# How each workload is cut short.
+LENGTHS: dict[str, dict[str, Values]] = {
+    "resnet": {"cpu": {"rounds": 2}, "cuda": {"rounds": 40}},
+    "silo": {"cpu": {"rounds": 2, "local_epochs": 2}, "cuda": {"rounds": 3}},
+    "device": {"cpu": {"rounds": 3}, "cuda": {"rounds": 20}},
+}
+NEEDS = {"fedsim": set(), "torch": set(), "pfl": {"pfl"}, "flower": {"flwr", "ray"}}
+OVERRIDES = ("rounds", "local_epochs", "batch_size")
+PRECISIONS = ["auto", "fp32"]
+WORKERS_PER_GPU = 5
+
+
+def count(text: str) -> int:
+    require(int(text) > 0, "not above 0")
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=LENGTHS, default=list(LENGTHS), help="default: all")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=NEEDS,
+        help="default: all, but fedsim and torch for resnet on a CPU",
+    )
+    add("--repeats", type=count, default=3, help="default: 3")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--dataset", choices=["cifar10", "synthetic"], default="cifar10")
+    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="fedsim's (default: both)")
+    add("--peer-precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="default: both")
+    add("--peer-python", default=sys.executable, help="the interpreter that has the peers (default: this)")
+    add("--peer-workers", type=count, help=f"for pfl and Flower (default: 1 a core, {WORKERS_PER_GPU} a GPU)")
+    add("--rounds", type=count, help="at least 2 (default: by workload and device)")
+    add("--local-epochs", type=count, help="for the workloads that count local work in epochs")
+    add("--batch-size", type=count, help="for a quick trial; it changes the workload")
+    add("--timeout", type=count, default=900, help="seconds for one run (default: 900)")
+    add("--out", type=Path, help="the folder for results.json and logs (default: runs/side-by-side-TIME)")
+    return parser.parse_args()
+
+
+def inspect(args: argparse.Namespace) -> Values:
+    """The machine as the peers' interpreter sees it."""
+    require(shutil.which(args.peer_python), f"--peer-python {args.peer_python} is not a program")
+    command = [args.peer_python, "-m", "peers.probe", args.device, args.dataset]
+    done = subprocess.run(command, env=environment(args.device), stdout=subprocess.PIPE, text=True)
+    require(not done.returncode, f"{args.peer_python} must be able to import fedsim and load {args.dataset}")
+    machine = json.loads(done.stdout.splitlines()[-1])
+    require(machine["gpus"] or args.device != "cuda", "there is no GPU; use --device cpu")
+    isolated = shutil.which("unshare") and not subprocess.call([*offline.UNSHARE, "true"])
+    return machine | {
+        "device": "cuda" if machine["gpus"] else "cpu",
+        "cores": len(os.sched_getaffinity(0)),
+        "unshare": bool(isolated),
+    }
+
+
+def environment(device: str) -> dict[str, str]:
+    """Every contender chooses its own threads, whatever the shell has set."""
+    env = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), env.get("PYTHONPATH")]))
+    return env | {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+
+
+def settings_of(workload: str, args: argparse.Namespace, machine: Values) -> Values:
+    values = read_config(workload) | LENGTHS[workload][machine["device"]]
+    values |= {key: getattr(args, key) for key in OVERRIDES if key in values and getattr(args, key)}
+    return {"cohort": values["clients"], "normalize": True} | values
+
+
+def obstacle(contender: str, workload: str, args: argparse.Namespace, machine: Values) -> str | None:
+    """Why this contender sits this workload out."""
+    values = settings_of(workload, args, machine)
+    if not NEEDS[contender] <= machine["versions"].keys():
+        return "not installed; install the bench extra, or give --peer-python"
+    if contender == "flower" and not machine["unshare"]:
+        return f"Ray is kept off the network, and `{' '.join(offline.UNSHARE)}` does not work here"
+    if contender == "torch" and values["cohort"] < values["clients"]:
+        return f"it would take {values['clients']:,} processes, most of them idle"
+    if NEEDS[contender] and (workload, machine["device"]) == ("resnet", "cpu") and not args.contenders:
+        return "slow on a CPU; name it in --contenders to run it"
+    return None
+
+
+def fedsim_command(workload: str, values: Values, flags: Values) -> list[str]:
+    flags = {key: values[key] for key in OVERRIDES if key in values} | flags
+    flags |= {"config": workload, "eval_every": 1, "test_samples": 100}
+    words = [word for key, value in flags.items() for word in ("--" + key.replace("_", "-"), str(value))]
+    return [sys.executable, "-m", "fedsim", "run", "--quiet", *words]
+
+
+def peer_command(
+    peer: str, values: Values, flags: Values, args: argparse.Namespace, machine: Values
+) -> list[str]:
+    most = args.peer_workers or min(machine["cores"], WORKERS_PER_GPU * machine["gpus"] or machine["cores"])
+    # A round lasts as long as its busiest worker; workers that would not shorten it are left out.
+    workers = math.ceil(values["cohort"] / math.ceil(values["cohort"] / most))
+    copied = "model clients cohort rounds batch_size lr momentum nesterov weight_decay augment normalize"
+    Job(
+        folder=flags["out"],
+        dataset=flags["dataset"],
+        device=flags["device"],
+        seed=flags["seed"],
+        bf16=flags["precision"] == "auto",
+        gpus=machine["gpus"],
+        cores=machine["cores"],
+        workers=values["clients"] if peer == "torch" else workers,
+        tau=values.get("tau"),
+        local_epochs=values.get("local_epochs"),
+        keep_momentum=values["algo"] == "localsgd",
+        **{key: values[key] for key in copied.split()},
+    ).save()
+    isolation = [*offline.UNSHARE, args.peer_python, "-m", "peers.offline"] if peer == "flower" else []
+    return [*isolation, str(shutil.which(args.peer_python)), "-m", f"peers.{peer}_sim", flags["out"]]
+
+
+def time_one(run: report.Run, args: argparse.Namespace, machine: Values) -> report.Run:
+    workload, contender = run["workload"], run["contender"]
+    values = settings_of(workload, args, machine)
+    log = args.out / "{workload}-{contender}-{precision}-{repeat}.log".format(**run)
+    # Not under --out: Ray's sockets go here, and their paths must be short.
+    with tempfile.TemporaryDirectory(prefix="") as folder:
+        flags = {"device": machine["device"], "dataset": args.dataset, "precision": run["precision"]}
+        flags |= {"seed": run["repeat"], "out": folder}
+        if contender == "fedsim":
+            command = fedsim_command(workload, values, flags)
+        else:
+            command = peer_command(contender, values, flags, args, machine)
+        try:
+            cost = measure.watch(command, environment(machine["device"]), log, args.timeout)
+            return run | cost | measure.read_metrics(Path(folder, "metrics.csv"), values["rounds"])
+        except measure.Failed as failure:
+            return run | {"error": f"{failure}; see {log}"}
+
+
+def entrants(workload: str, args: argparse.Namespace, machine: Values) -> list[dict[str, Any]]:
+    found = []
+    for contender in dict.fromkeys(args.contenders or NEEDS):
+        if reason := obstacle(contender, workload, args, machine):
+            print(f"{workload}: skipping {contender}: {reason}", file=sys.stderr)
+            continue
+        wanted = args.precisions if contender == "fedsim" else args.peer_precisions
+        for precision in dict.fromkeys(wanted) if machine["bf16"] else ["fp32"]:
+            found.append({"workload": workload, "contender": contender, "precision": precision})
+    return found
+
+
+def main() -> int:
+    args = parse()
+    require(args.rounds != 1, "--rounds must be at least 2, because the first is left out")
+    args.out = args.out or Path("runs", time.strftime("side-by-side-%Y%m%d-%H%M%S"))
+    path = args.out / "results.json"
+    require(not path.exists(), f"{path} exists; choose another --out")
+    machine = inspect(args)
+    plan = {workload: entrants(workload, args, machine) for workload in args.workloads}
+    require(any(plan.values()), "there is nothing to run; choose other --contenders")
+    args.out.mkdir(parents=True, exist_ok=True)
+    settings = {workload: settings_of(workload, args, machine) for workload in plan}
+    runs: list[report.Run] = []
+    for repeat in range(args.repeats):
+        for field in plan.values():
+            # Every other repeat runs backwards, so that a drift in the machine's speed favours nobody.
+            for entrant in reversed(field) if repeat % 2 else field:
+                run = time_one(entrant | {"repeat": repeat}, args, machine)
+                runs.append(run)
+                results = {"options": vars(args), "machine": machine, "workloads": settings, "runs": runs}
+                path.write_text(json.dumps(results, indent=1, default=str))
+                outcome = run.get("error") or f"{run['rate']:,.0f} samples/s, {run['process_s']:.0f} s"
+                print(f"{repeat + 1}/{args.repeats}", *entrant.values(), outcome, file=sys.stderr)
+
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    print(f"\n{args.dataset} on", "{device} ({hardware}, {cores} cores);".format(**machine), versions)
+    for workload, values in settings.items():
+        if plan[workload]:
+            length = ", ".join(f"{key.replace('_', ' ')} {values[key]}" for key in OVERRIDES if key in values)
+            print(f"\n{workload}: {length}\n")
+            print(report.table([run for run in runs if run["workload"] == workload]))
+    print(f"\nMedians (lowest–highest) of {args.repeats}. Every run is in {path}.")
+    return int(any("error" in run for run in runs))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
