@@ -1,1 +1,22 @@
-"""A simulator for federated learning and local-update SGD."""
+"""fedsim: a simulator for federated learning and local-update SGD."""
+
+from typing import TYPE_CHECKING, Any
+
+from fedsim.algorithm import Algorithm, Clients, Message, Server
+from fedsim.errors import BadInput, RunFailed
+
+if TYPE_CHECKING:
+    from fedsim.api import run
+    from fedsim.results.run import Run
+
+__version__ = "0.1.0"
+__all__ = ["Algorithm", "BadInput", "Clients", "Message", "Run", "RunFailed", "Server", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that an algorithm's file imports only the interface.
+    if name in ("run", "Run"):
+        from fedsim import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'fedsim' has no attribute {name!r}")

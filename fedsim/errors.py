@@ -9,6 +9,18 @@ class RunFailed(RuntimeError):
     """A run that had started could not go on (exit status 1)."""
 
 
+class Diverged(RunFailed):
+    """A loss or a weight is no longer finite."""
+
+
+class PeerLost(RunFailed):
+    """A collective failed. The real cause is usually another worker's."""
+
+
+class Stopped(Exception):
+    """A worker has been asked to stop, and leaves what it was doing."""
+
+
 def require(condition: object, message: str) -> None:
     """Raise `BadInput` with `message` unless `condition` holds."""
     if not condition:

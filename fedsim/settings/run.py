@@ -90,10 +90,12 @@ class RunSettings:
 
 
 def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> RunSettings:
-    """Check and combine what the user gave with the `config` that it names, or with a run's `stored` one."""
+    """Check and combine what the user gave, the `config` that it names, and a run's `stored` one."""
     top = spell_out(given)
     config = convert("config", str, top.pop("config", None))
-    base = spell_out(read_config(config) if config else stored or {})
+    base = spell_out(read_config(config)) if config else {}
+    if stored:
+        top, base = _merge([base, top]), dict(stored)
     algo, algorithm = algorithms.find(_choose_algorithm(top, base))
     own = types_of(algorithm)
     for name in own.keys() & _RESERVED:
@@ -144,9 +146,8 @@ def check_combination(settings: RunSettings) -> None:
             f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
         )
         require(
-            not (settings.stages.dp_clip and sampled and rounds.tau != 1),
-            f"{name} would release several steps from one sample of clients, which the privacy accountant "
-            "does not cover; use --tau 1",
+            not settings.stages.dp_clip or rounds.tau == 1,
+            f"{name} sends at every step, and privacy is accounted once a round; use --tau 1",
         )
     if algorithm.needs_reach:
         require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")

@@ -1,0 +1,50 @@
+"""`fedsim list`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+
+from fedsim.cli import flags
+from fedsim.cli.parser import Parser
+from fedsim.data.settings import DATASETS, PARTITIONS
+from fedsim.errors import BadInput
+from fedsim.models.catalog import MODELS
+from fedsim.names import choose
+from fedsim.settings import algorithms
+from fedsim.settings.sources import shipped_configs
+
+
+def main(argv: list[str]) -> int:
+    topics: dict[str, Callable[[], str]] = {
+        "algorithms": _algorithms,
+        "models": lambda: _table(MODELS),
+        "datasets": lambda: _table(DATASETS),
+        "partitions": lambda: _table(PARTITIONS),
+        "configs": _configs,
+    }
+    parser = Parser(prog="fedsim list", description="Show what can be chosen by name.")
+    parser.add_argument("topic", nargs="?", help=f"only one of: {', '.join(topics)}")
+    topic = parser.parse_args(argv).topic
+    chosen = [choose("topic", topic, topics)] if topic else topics
+    print("\n\n".join(f"{name.capitalize()}:\n{topics[name]()}" for name in chosen))
+    return 0
+
+
+def _algorithms() -> str:
+    lines = []
+    for name in algorithms.files():
+        try:
+            algorithm = algorithms.find(name)[1]
+            summary, own = (inspect.getdoc(algorithm) or "").partition("\n")[0], flags.describe(algorithm, indent=6)
+        except BadInput as error:
+            summary, own = f"cannot be used: {error}", ""
+        lines += filter(None, [_table({name: summary}), own])
+    return "\n".join(lines)
+
+
+def _configs() -> str:
+    paths = shipped_configs().items()
+    return _table({name: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for name, path in paths})
+
+
+def _table(entries: Mapping[str, str]) -> str:
+    return "\n".join(f"  {name:<17} {text}" for name, text in entries.items())

@@ -1,0 +1,37 @@
+"""The `fedsim` command: it picks the subcommand, and turns errors into exit statuses."""
+
+import importlib
+import sys
+
+import fedsim
+from fedsim.errors import BadInput, RunFailed
+from fedsim.names import choose
+
+COMMANDS = {
+    "run": "simulate one algorithm",
+    "compare": "tables, plots and a report from finished or running runs",
+    "sweep": "run every combination of some flags' values",
+    "partition": "show how a split deals the data out, without training",
+    "list": "the algorithms, models, data sets, partitions and configs",
+    "check": "test an algorithm against the contract that the built-in ones pass",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print("usage: fedsim COMMAND [FLAGS]\n\nEach command takes --help.\n")
+        print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
+        return 0
+    if command == "--version":
+        print(f"fedsim {fedsim.__version__}")
+        return 0
+    try:
+        # Each command is imported only when chosen, so that none pays for another's libraries.
+        return importlib.import_module(f"fedsim.cli.{choose('command', command, COMMANDS)}").main(rest)
+    except (BadInput, RunFailed) as error:
+        print(f"fedsim: {error}", file=sys.stderr)
+        return 2 if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        print("fedsim: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,47 @@
+"""`fedsim partition`."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.cli import flags
+from fedsim.data.settings import DataSettings
+from fedsim.results.figures import draw_partition
+from fedsim.runtime.job import set_up
+from fedsim.settings.fields import convert
+from fedsim.settings.run import resolve
+from fedsim.settings.sources import read_flags
+
+_USAGE = """usage: fedsim partition [FLAGS]
+
+Show the split that `fedsim run` would train on with the same flags or --config.
+
+  --out FILE               The picture of clients by classes, PNG or PDF (partition.png)
+  --clients N              Simulated clients (4)
+  --seed N                 Decides the split (0)"""
+_MOST_LINES = 20
+
+
+def main(argv: list[str]) -> int:
+    given = read_flags(argv)
+    if given.keys() & {"h", "help"}:
+        print(f"{_USAGE}\n{flags.describe(DataSettings)}")
+        return 0
+    picture = Path(convert("out", str, given.pop("out", "partition.png"))).expanduser()
+    with tempfile.TemporaryDirectory(prefix="fedsim-") as scratch:
+        experiment = set_up(resolve(given), Path(scratch))
+    counts, sizes = experiment.class_counts, experiment.plan.sizes
+    print(
+        f"{experiment.settings.data.partition}: {sizes.sum():,} samples over {len(sizes):,} clients; "
+        f"smallest {sizes.min():,}, median {np.median(sizes):,.0f}, largest {sizes.max():,}"
+    )
+    print("client  samples  classes  most common")
+    for client, row in enumerate(counts[:_MOST_LINES]):
+        common = f"{experiment.dataset.class_names[row.argmax()]} ({row.max() / row.sum():.0%})"
+        print(f"{client:>6}  {row.sum():>7,}  {np.count_nonzero(row):>7}  {common}")
+    if len(counts) > _MOST_LINES:
+        print(f"   ... and {len(counts) - _MOST_LINES:,} more")
+    draw_partition(counts, experiment.dataset.class_names, picture)
+    print(f"The picture is {picture}")
+    return 0

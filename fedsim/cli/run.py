@@ -1,0 +1,38 @@
+"""`fedsim run`."""
+
+import sys
+
+from fedsim import api, usercode
+from fedsim.cli import flags
+from fedsim.settings import algorithms
+from fedsim.settings.run import DEFAULT_ALGORITHM, GROUPS
+from fedsim.settings.sources import read_flags
+
+_STATUS = {"done": 0, "diverged": 1, "failed": 1, "interrupted": 130}
+_USAGE = """usage: fedsim run [FLAGS]        (or: python run_sim.py [FLAGS])
+
+  --algo NAME              A name from `fedsim list`, file.py:Class or package.module:Class (localsgd).
+  --config FILE            A TOML file with these keys, a run's folder, or a shipped config; flags win.
+  --resume DIR             Go on with a run."""
+_SHORT = """The Overlap-Local-SGD authors' spellings work too: --size, --cp, --bs, --epoch, --NIID,
+--all_reduce, --warmup True, --model res, -p and --save."""
+
+
+def main(argv: list[str]) -> int:
+    given = read_flags(argv)
+    if given.keys() & {"h", "help"}:
+        print(_help(str(given.get("algo", DEFAULT_ALGORITHM))))
+        return 0
+    outcome = api.start(given)
+    if outcome.message:
+        print(f"fedsim: {outcome.message}", file=sys.stderr)
+    return _STATUS[outcome.status]
+
+
+def _help(spec: str) -> str:
+    name, algorithm = algorithms.find(spec)
+    defaults = {key: value for layer in algorithms.defaults_of(algorithm) for key, value in layer.items()}
+    own = flags.describe(algorithm) or "  It has none."
+    sections = [f"{group.__doc__}:\n{flags.describe(group, defaults)}" for group in GROUPS.values()]
+    heading = f"Flags of {usercode.describe(name)} (--algo NAME --help shows another's):"
+    return "\n\n".join([_USAGE, f"{heading}\n{own}", *sections, _SHORT])

@@ -1,0 +1,305 @@
+"""fedsim's algorithms as optimizers for your own training loop, with one client in each process.
+
+    optimizer = OverlapLocalSGD(model, lr=0.1, tau=2, alpha=0.6, gmf=0.7, momentum=0.9)
+    ...
+    loss.backward(); optimizer.step(); optimizer.zero_grad()
+    optimizer.average()
+
+Only `average` and `global_model` communicate, so a step that `GradScaler` skips on one rank hangs nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fedsim.algorithm import Algorithm
+from fedsim.algorithms.localsgd import LocalSGD as _LocalSGD
+from fedsim.algorithms.overlap import Overlap
+from fedsim.collectives import Channel
+from fedsim.errors import require
+from fedsim.hooks import Hooks, blank_clients
+from fedsim.models.catalog import refuse_synchronised
+from fedsim.settings import algorithms
+from fedsim.training.layout import STATISTICS, Layout, Rows, shift
+from fedsim.training.optimizer import unit_steps
+
+__all__ = ["LocalSGD", "OverlapLocalSGD", "Wrapped", "wrap"]
+
+
+class Wrapped(torch.optim.Optimizer):
+    """A torch optimizer for the local steps, and an algorithm for the averages. `wrap` describes it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        algorithm: Algorithm | type[Algorithm] | str,
+        tau: int = 1,
+        *,
+        samples: int | None = None,
+        keep_momentum: bool | None = None,
+        steps_per_epoch: float | None = None,
+    ) -> None:
+        require(dist.is_initialized(), "call torch.distributed.init_process_group first, under torchrun")
+        require(isinstance(tau, int) and tau >= 1, f"tau must be a whole number from 1, not {tau!r}")
+        require(samples is None or samples > 0, f"samples must be above 0, not {samples}")
+        refuse_synchronised(model)
+        kind = algorithms.find(type(algorithm) if isinstance(algorithm, Algorithm) else algorithm)[1]
+        self.algorithm = algorithm if isinstance(algorithm, Algorithm) else kind()
+        defaults = algorithms.merged_defaults(kind)
+        self._keeps = bool(defaults.get("keep_momentum", True)) if keep_momentum is None else keep_momentum
+        self._inner, self._tau, self._steps_per_epoch = optimizer, tau, steps_per_epoch
+        self._channel = channel = Channel()
+        self.algorithm.validate(channel.size)
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.param_groups, self.state = optimizer.param_groups, optimizer.state
+
+        for tensor in (*model.parameters(), *model.buffers()):
+            channel.broadcast(tensor.detach())
+        self._layout = layout = Layout(model, self.algorithm.personal)
+        self._local, self._global = layout.read(), layout.read()
+        self._parts, self._shared = layout.parts(self._local), layout.parts(self._global)
+        self._hooks = Hooks(self.algorithm, self._shared["weights"][0], channel.size)
+        traffic = self._hooks.rehearse()
+        self._shapes = traffic.shapes
+        require(
+            steps_per_epoch or not traffic.reads_epoch, f"{kind.__name__} counts epochs; give steps_per_epoch"
+        )
+        self._grad = torch.zeros_like(self._local["weights"])
+        self._client = blank_clients(self._parts["weights"])
+        self._client.grad, self._client.state = self._grad[:, : self._client.x.shape[1]], self._hooks.initial
+        weight = self._grad.new_tensor([samples or 1])
+        self._share = float(weight / channel.sum(weight.clone()))
+        self._progress = {"calls": 0, "steps": 0, "round": 0, "reach": 0.0, "lr": 0.0, "sent_lr": 0.0}
+        self._in_flight: Tensor | None = None
+        self._work: dist.Work | None = None
+        self._deferred: tuple[list[float], list[bool]] | None = None
+        self._begin_round()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Take a local step. In lockstep (`sync`) the weights move in `average`, with the mean gradient."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        progress, group, slots = self._progress, self.param_groups[0], self._layout.slots["weights"]
+        self._check_reach()
+        progress["lr"] = self._hooks.server.lr = float(group["lr"])
+        unit = unit_steps(np.array(progress["steps"]), group.get("momentum", 0), group.get("nesterov", False))
+        progress["reach"] += progress["lr"] * float(unit)
+        progress["steps"] += 1
+        corrects = self.algorithm.overrides("correct")
+        if corrects or self._lockstep:
+            for slot in slots:
+                grad = slot.get().grad
+                slot.view(self._grad).zero_() if grad is None else slot.view(self._grad).copy_(grad.to_dense())
+        if corrects:
+            self._layout.read(self._local, ("weights",))
+            self._client.lr.fill_(progress["lr"])
+            self._hooks.correct(self._client)
+            self._layout.write(self._local, ("weights",))
+            for slot in (slot for slot in slots if slot.get().grad is not None):
+                slot.get().grad.copy_(slot.view(self._grad)[0])
+        if self._lockstep:
+            require(not self._deferred, "call average() after every step()")
+            rates = [float(group["lr"]) for group in self.param_groups]
+            self._deferred = rates, [slot.get().grad is not None for slot in slots]
+        else:
+            self._inner.step()
+        return loss
+
+    @torch.no_grad()
+    def average(self, now: bool = False) -> None:
+        """Call it after each step, equally often on every rank. Each tau-th call, or `now`, ends a round."""
+        progress = self._progress
+        progress["calls"] += 1
+        progress["in_round"] = progress.get("in_round", 0) + 1
+        if self._lockstep:
+            self._step_together()
+        if not now and progress["in_round"] < self._tau:
+            return
+        if not self._lockstep:
+            self._exchange()
+        if not self._keeps:
+            self.state.clear()
+        progress.update(in_round=0, steps=0, reach=0.0, round=progress["round"] + 1, began=progress["calls"])
+        self._begin_round()
+
+    @contextmanager
+    def global_model(self) -> Iterator[None]:
+        """Put the global model into the module for a while, to evaluate or save it. Every rank must enter."""
+        self._wait()
+        own = self._layout.read()
+        rows = {kind: row.clone() for kind, row in own.items()}
+        for kind, part in self._layout.parts(rows).items():
+            if kind in ("weights", *STATISTICS) and not self.algorithm.overlap:
+                part.copy_(self._shared[kind])
+            elif kind in ("weights", *STATISTICS):
+                part.copy_(self._shared[kind])
+                change = (self._layout.parts(own)[kind] - part).to(self._grad.dtype) * self._share
+                shift([part], self._channel.sum(change.flatten()))
+        self._layout.write(rows)
+        try:
+            yield
+        finally:
+            self._layout.write(own)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state, with the algorithm's. Each rank saves its own, beside its own model's."""
+        self._wait()
+        own = {"tensors": self._tensors(), "progress": dict(self._progress), "in_flight": self._in_flight}
+        return self._inner.state_dict() | {"fedsim": tree_map_only(Tensor, Tensor.clone, own)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._wait()
+        own = state_dict["fedsim"]
+        self._inner.load_state_dict({key: value for key, value in state_dict.items() if key != "fedsim"})
+        self.param_groups, self.state = self._inner.param_groups, self._inner.state
+        for tensor, saved in zip(tree_leaves(self._tensors()), tree_leaves(own["tensors"]), strict=True):
+            tensor.copy_(saved)
+        self._progress, flying = dict(own["progress"]), own["in_flight"]
+        self._in_flight = None if flying is None else flying.to(self._grad.device, copy=True)
+        self._begin_round()
+
+    def _tensors(self) -> list[Rows]:
+        return [self._global, self._hooks.server.state, self._client.state]
+
+    def _begin_round(self) -> None:
+        server, progress = self._hooks.server, self._progress
+        server.round, server.cohort = int(progress["round"]), self._channel.size
+        server.epoch = progress.get("began", 0) / (self._steps_per_epoch or float("inf"))
+        self._lockstep = self._hooks.in_lockstep()
+
+    def _check_reach(self) -> None:
+        if self.algorithm.needs_reach:
+            rules = {(float(g["lr"]), g.get("momentum"), g.get("nesterov")) for g in self.param_groups}
+            group = self.param_groups[0]
+            require(
+                isinstance(self._inner, torch.optim.SGD)
+                and len(rules) == 1
+                and not (group["dampening"] or (group["momentum"] and self._keeps)),
+                f"{type(self.algorithm).__name__} is only right for SGD with one rate, no dampening, "
+                "and momentum that is reset each round",
+            )
+
+    def _exchange(self) -> None:
+        server, progress = self._hooks.server, self._progress
+        self._layout.read(self._local)
+        self._client.lr.fill_(progress["lr"])
+        # A rank whose steps were all skipped has not moved, and 0 / 0 must not reach the others.
+        self._client.reach.fill_(progress["reach"] or 1.0)
+        if self._wait() is not None:
+            server.lr = progress["sent_lr"]
+            self._update()
+        server.lr = progress["sent_lr"] = progress["lr"]
+        message = self._hooks.send(self._client)
+        self._in_flight = self._pack([message[name] for name in self._shapes])
+        self._work = self._channel.start_sum(self._in_flight)
+        if not self.algorithm.overlap:
+            self._update()
+            self._restart(("weights", *STATISTICS))
+        self._layout.write(self._local)
+
+    def _step_together(self) -> None:
+        slots = self._layout.slots["weights"]
+        rates, used = self._deferred or ([float(g["lr"]) for g in self.param_groups], [False] * len(slots))
+        self._layout.read(self._local)
+        if not self._deferred:
+            self._grad.zero_()
+        counts = self._grad.new_tensor([bool(self._deferred), *used])
+        flat = self._channel.sum(self._pack([self._grad, counts]))
+        grad, counts, statistics = flat.split([self._grad.numel(), len(counts), self._statistics_length()])
+        shift(self._statistics(), statistics)
+        self._restart(STATISTICS)
+        self._layout.write(self._local, STATISTICS)
+        stepped, *wanted = counts.tolist()
+        held, now = [slot.get().grad for slot in slots], [group["lr"] for group in self.param_groups]
+        for slot, anywhere in zip(slots, wanted, strict=True):
+            weight = slot.get()
+            weight.grad = torch.empty_like(weight).copy_(slot.view(grad[None])[0] / stepped) if anywhere else None
+        # A scheduler may have moved on since the step that these gradients belong to.
+        self._set_rates(rates)
+        self._inner.step()
+        self._set_rates(now)
+        for slot, own in zip(slots, held, strict=True):
+            slot.get().grad = own
+        self._layout.read(self._global, ("weights",))
+        self._deferred = None
+
+    def _set_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _statistics(self) -> list[Tensor]:
+        """The global model's buffers that travel with a message."""
+        return [] if self.algorithm.overlap else [self._shared[k] for k in STATISTICS if k in self._shared]
+
+    def _statistics_length(self) -> int:
+        return sum(row.numel() for row in self._statistics())
+
+    def _pack(self, entries: list[Tensor]) -> Tensor:
+        """One new buffer, which local steps do not touch, with this rank's share of the mean."""
+        kinds = [kind for kind in STATISTICS if kind in self._shared and not self.algorithm.overlap]
+        changes = [self._parts[kind] - self._shared[kind] for kind in kinds]
+        return torch.cat([part.flatten().to(self._grad.dtype) for part in entries + changes]).mul_(self._share)
+
+    def _wait(self) -> Tensor | None:
+        if self._work:
+            self._channel.finish(self._work)
+            self._work = None
+        return self._in_flight
+
+    def _update(self) -> None:
+        flat, self._in_flight = self._wait(), None
+        assert flat is not None
+        lengths = [shape.numel() for shape in self._shapes.values()]
+        *entries, statistics = flat.split([*lengths, self._statistics_length()])
+        shift(self._statistics(), statistics)
+        self._hooks.update({k: e.view(s) for (k, s), e in zip(self._shapes.items(), entries, strict=True)})
+
+    def _restart(self, kinds: tuple[str, ...]) -> None:
+        for kind in self._shared.keys() & kinds:
+            self._parts[kind].copy_(self._shared[kind])
+
+
+def wrap(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    algorithm: Algorithm | type[Algorithm] | str,
+    tau: int = 1,
+    **options: Any,
+) -> Wrapped:
+    """Run `algorithm` (an instance, a class or a name) on top of any torch optimizer.
+
+    Every rank must call it, with the model on its device; rank 0's weights are broadcast. The options:
+    `samples` weights this rank in the mean (default: all alike); `keep_momentum` overrides whether the
+    optimizer's state outlives a round; `steps_per_epoch` serves algorithms that count epochs.
+    """
+    return Wrapped(model, optimizer, algorithm, tau, **options)
+
+
+class LocalSGD(Wrapped):
+    """Local SGD, with global momentum if `gmf` is above 0. Other keywords go to `torch.optim.SGD`."""
+
+    def __init__(self, model: nn.Module, lr: float, tau: int, gmf: float = _LocalSGD.gmf, **sgd: Any) -> None:
+        super().__init__(model, torch.optim.SGD(model.parameters(), lr, **sgd), _LocalSGD(gmf), tau)
+
+
+class OverlapLocalSGD(Wrapped):
+    """Overlap-Local-SGD, whose average runs behind the next steps. Other keywords go to `torch.optim.SGD`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float,
+        tau: int,
+        alpha: float = Overlap.alpha,
+        gmf: float = Overlap.gmf,
+        **sgd: Any,
+    ) -> None:
+        super().__init__(model, torch.optim.SGD(model.parameters(), lr, **sgd), Overlap(gmf, alpha), tau)

@@ -1,0 +1,1 @@
+"""Running a simulation: processes, rounds, checkpoints and progress."""

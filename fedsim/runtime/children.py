@@ -1,0 +1,127 @@
+"""Child processes that start in milliseconds and never outlive their parent.
+
+They are forked from a server that has imported torch once and has never touched a GPU. The parent
+imports no torch, joins no group, and so can always report and end a child that is stuck.
+"""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import psutil
+
+from fedsim.runtime.pulse import INTERVAL, Pulse, Sign
+
+Task = Callable[[Pulse, Callable[[Any], None]], Any]
+"""Runs in the child, with its pulse and a way to send events. Its result is the child's last word."""
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_STARTING = threading.Lock()
+
+
+class Alive(NamedTuple):
+    sign: Sign
+
+
+class Result(NamedTuple):
+    value: Any
+
+
+def warm_up() -> None:
+    """Start the server, which then imports torch while the caller does something else."""
+    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker"])
+    # Ctrl-C reaches the whole process group. The server inherits this, and stays quiet while it imports.
+    in_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+    try:
+        forkserver.ensure_running()
+    finally:
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
+
+
+class Child:
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self.pipe, theirs = _CONTEXT.Pipe()
+        # By value, so that classes from a notebook or a script arrive without running that script again.
+        arguments = theirs, cloudpickle.dumps(task), dict(os.environ), scratch
+        self._process = _CONTEXT.Process(target=_live, args=arguments, name="fedsim")
+        with _STARTING:
+            main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+            try:
+                self._process.start()
+            finally:
+                sys.modules["__main__"] = main
+        theirs.close()
+
+    def ask_to_stop(self) -> None:
+        with suppress(OSError):
+            self.pipe.send("stop")
+
+    def receive(self) -> Any:
+        """The child's next message, or None if it is gone."""
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            return None
+
+    def cause_of_death(self) -> str:
+        self._process.join(1)
+        code = self._process.exitcode
+        if code is None or code >= 0:
+            return f"exited with status {code} and no error"
+        hint = "; the system does that when memory runs out" if code == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-code).name}{hint}"
+
+    def end(self) -> None:
+        # The pipe tells whether the process is still ours even after a signal has killed the server.
+        with suppress(psutil.Error):
+            while self.pipe.poll():
+                if self.receive() is None:
+                    break
+            else:
+                psutil.Process(self._process.pid).kill()
+        self._process.join(5)
+        self.pipe.close()
+
+
+def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: Path) -> None:
+    pulse, sending = Pulse(), threading.Lock()
+
+    def send(message: Any) -> None:
+        with sending, suppress(OSError):
+            pipe.send(message)
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                if pipe.poll(INTERVAL):
+                    pulse.stop = bool(pipe.recv())
+                send(Alive(pulse.sign()))
+        # The parent is gone. The main thread may be blocked in a collective, so it is not asked.
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(pulse, "stop", True))
+    # The server's environment is as old as the first run of this parent.
+    os.environ.clear()
+    os.environ.update(environment)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    result = cloudpickle.loads(task)(pulse, send)
+    sys.stdout.flush()
+    send(Result(result))
+    # Leaving now would break the others' collectives, whose errors would hide the real one.
+    listener.join()

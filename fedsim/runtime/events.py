@@ -1,0 +1,52 @@
+"""What workers tell the one process that prints."""
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Started:
+    workers: list[dict[str, Any]]
+    roaming: bool
+    engine: str
+    precision: str
+    wave: int
+    round: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    round: int
+    samples: int
+    loss: float
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    row: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: str
+    """As in run.json; or `refused` for bad input, or `lost` when the cause is another worker's."""
+    round: int = 0
+    cause: str = ""
+    details: str = ""
+    """The traceback."""
+
+
+Event = Started | Note | Progress | Evaluated | Ended
+
+
+def describe_worker(rank: int, device: str, clients: list[int]) -> dict[str, Any]:
+    return {"rank": rank, "host": socket.gethostname(), "pid": os.getpid(), "device": device, "clients": clients}

@@ -1,0 +1,80 @@
+"""All that a worker is told. It needs no torch to be made or read."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.data import partition
+from fedsim.data.dataset import Dataset
+from fedsim.data.load import prepare
+from fedsim.errors import require
+from fedsim.runtime.placement import Placement
+from fedsim.settings.groups import MAX_ROUNDS
+from fedsim.settings.run import RunSettings, check_combination
+from fedsim.stages.privacy import Budget
+from fedsim.training.plan import Plan
+from fedsim.training.traits import Traits
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The maths of a run, which is the same wherever it is placed."""
+
+    settings: RunSettings
+    """With every default that depends on the data filled in."""
+    dataset: Dataset
+    plan: Plan
+    members: np.ndarray
+    """The training samples of client 0, then those of client 1, and so on."""
+    class_counts: np.ndarray
+    """[client, class]."""
+
+    def is_logged(self, number: int) -> bool:
+        """Whether an evaluation follows when this many rounds are finished."""
+        return number == self.plan.rounds or number % (self.settings.model.eval_every or 1) == 0
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the trial before the run found out about the machine and the model."""
+
+    placement: Placement
+    traits: Traits
+    weights: int
+    privacy: Budget | None
+    versions: dict[str, str]
+    hardware: dict[str, object]
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    findings: Findings
+    folder: Path
+    resume: bool
+
+
+def set_up(settings: RunSettings, scratch: Path) -> Experiment:
+    """Load and split the data, and settle what depends on it."""
+    dataset, rounds = prepare(settings.data, scratch), settings.rounds
+    parts = partition.split(settings.data.partition, dataset.train, dataset.classes, rounds.clients, rounds.seed)
+    rounds = replace(rounds, clients=len(parts))
+    sizes = np.array([len(part) for part in parts])
+    plan = Plan(rounds, settings.rate, sizes, poisson=settings.stages.dp_clip is not None)
+    require(plan.rounds <= MAX_ROUNDS, f"the run has {plan.rounds:,} rounds, and the limit is {MAX_ROUNDS:,}")
+    swa_start = settings.model.swa_start
+    require(
+        swa_start is None or plan.rounds_in(swa_start) <= plan.rounds,
+        f"--swa-start {swa_start} is past the run's {plan.rounds * plan.epochs_per_round:.4g} epochs",
+    )
+    settings = replace(
+        settings,
+        rounds=rounds,
+        rate=replace(settings.rate, warmup_epochs=plan.warmup_epochs),
+        data=replace(settings.data, augment=dataset.augment),
+        model=replace(settings.model, eval_every=settings.model.eval_every or plan.evaluation_gap),
+    )
+    check_combination(settings)
+    counts = partition.class_counts(parts, dataset.train.labels, dataset.classes)
+    return Experiment(settings, dataset, plan, np.concatenate(parts), counts)

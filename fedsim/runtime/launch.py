@@ -1,0 +1,69 @@
+"""A whole run, as the command line, the Python call and a sweep all start it."""
+
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsim.runtime import children, events, supervise
+from fedsim.runtime.job import Job, set_up
+from fedsim.runtime.placement import Share
+from fedsim.runtime.reporter import Reporter
+from fedsim.runtime.request import read_request
+
+WHOLE_MACHINE = Share()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    status: str
+    message: str
+    """For a run that is not done: why, and how to go on."""
+
+
+def launch(given: Mapping[str, Any], share: Share = WHOLE_MACHINE, stop: threading.Event | None = None) -> Outcome:
+    """Run to the end. Bad input raises `BadInput`. Without a `stop` event, signals stop the run."""
+    request = read_request(given)
+    children.warm_up()
+    with tempfile.TemporaryDirectory(prefix="fedsim-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        experiment = set_up(request.settings, scratch)
+        findings = supervise.run_trial(experiment, share, scratch, stop or threading.Event())
+        with stopped_by_signals(stop) as stop:
+            folder = request.claim(experiment, findings)
+            job = Job(experiment, findings, folder.path.absolute(), resume=bool(request.resumed))
+            with closing(Reporter(job, folder)) as reporter:
+                try:
+                    ended = supervise.run_workers(job, scratch, stop, reporter.show)
+                except KeyboardInterrupt:
+                    ended = events.Ended("interrupted")
+                return Outcome(folder.path, *reporter.finish(ended))
+
+
+@contextmanager
+def stopped_by_signals(given: threading.Event | None = None) -> Iterator[threading.Event]:
+    """An event that Ctrl-C and SIGTERM set, unless one is given. A second Ctrl-C does not wait."""
+    stop = given or threading.Event()
+    if given or threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+    presses = 0
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal presses
+        presses += number == signal.SIGINT
+        stop.set()
+        if presses > 1:
+            raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

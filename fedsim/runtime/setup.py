@@ -1,0 +1,81 @@
+"""Making one worker ready: its process, its precision, its engine and its trainer."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+
+from fedsim.collectives import Group
+from fedsim.errors import require
+from fedsim.runtime.job import Job
+from fedsim.runtime.kit import Kit
+from fedsim.runtime.memory import Footprint
+from fedsim.training import probe
+from fedsim.training.engines import Engine, Plain, Tuned
+from fedsim.training.graphs import Graphs
+from fedsim.training.local import Trainer
+from fedsim.training.store import Store
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def configure_process(device: torch.device, threads: int, deterministic: bool) -> None:
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    # Subnormal numbers, which decaying momentum reaches, slow a CPU down many times over.
+    torch.set_flush_denormal(True)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # Otherwise each step returns its large tensors to the system, and the next faults them in again.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.cuda.set_device(device)
+        # Kernels that are picked by timing, or that add in any order, would make runs unrepeatable.
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+        torch.backends.cudnn.allow_tf32 = False
+        torch.use_deterministic_algorithms(deterministic)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_engine(job: Job, kit: Kit, group: Group, note: Callable[[str], None]) -> Engine:
+    """All workers get the same one."""
+    settings = job.experiment.settings.engine
+    able = all(group.everyones(has_bf16(kit.layout.device)))
+    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and able)
+    plain = Plain(kit.layout, bf16 and kit.layout.dtype == torch.float32, job.findings.traits.channels_last)
+    if settings.engine == "plain":
+        return plain
+    found = probe.why_not_tuned(plain, kit.model, kit.samples, job.experiment.dataset.classes)
+    reason = next(filter(None, group.everyones(found)), None)
+    if reason is None:
+        return Tuned(plain.layout, plain.bf16)
+    require(settings.engine == "auto", f"--engine tuned cannot be used: {reason}; leave out --engine")
+    note(f"The plain engine runs this model, not the tuned one: {reason}")
+    return plain
+
+
+def make_trainer(
+    job: Job, kit: Kit, engine: Engine, workers: int, note: Callable[[str], None]
+) -> tuple[Trainer, Store]:
+    device, traits = kit.layout.device, job.findings.traits
+    footprint, tuned = Footprint(job.experiment, kit, traits), isinstance(engine, Tuned)
+    free, graphs, home = None, None, torch.device("cpu")
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] // job.findings.placement.devices.count(str(device))
+        home = device if footprint.stored / workers < free / 2 else home
+        if tuned and kit.traffic.steps_read_progress:
+            note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
+        # A graph draws other dropout masks than the eager steps before it, whose number follows placement.
+        elif tuned and not job.experiment.settings.engine.deterministic:
+            graphs = Graphs(note)
+    shape = footprint.wave(workers, free) if tuned else 1, footprint.batch
+    trainer = Trainer(engine, traits, kit.optimizer, kit.hooks, kit.inputs, kit.template, shape, graphs)
+    return trainer, Store(kit.template, home)

@@ -1,0 +1,104 @@
+"""The parent's side of a run: start the trial and the workers, relay their events, and end them."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import BadInput, RunFailed
+from fedsim.runtime import events
+from fedsim.runtime.children import Alive, Child, Result
+from fedsim.runtime.job import Experiment, Findings, Job
+from fedsim.runtime.placement import Share
+from fedsim.runtime.pulse import INTERVAL, Pulse, Watch
+
+# How long the real cause may take to arrive, after a worker has reported a broken collective.
+_GRACE = 3.0
+# A stop must not wait out the whole timeout for a worker that is frozen.
+_STOPPING_TIMEOUT = 20.0
+
+
+def run_trial(experiment: Experiment, share: Share, scratch: Path, stop: threading.Event) -> Findings:
+    child = Child(partial(_trial, experiment, share), scratch)
+    watch = Watch(1, experiment.settings.placement.timeout)
+    try:
+        while not isinstance(message := child.receive() if child.pipe.poll(INTERVAL) else (), Result):
+            if stop.is_set():
+                raise KeyboardInterrupt
+            if message is None:
+                raise RunFailed(f"the process that tries the model out {child.cause_of_death()}")
+            if watch.frozen():
+                raise RunFailed("the model or the algorithm froze on its first few samples (--timeout)")
+    finally:
+        child.end()
+    if isinstance(message.value, BadInput):
+        raise message.value
+    return message.value
+
+
+def run_workers(
+    job: Job, scratch: Path, stop: threading.Event, show: Callable[[events.Event], None]
+) -> events.Ended:
+    with ExitStack() as stack:
+        workers = []
+        for rank in range(len(job.findings.placement.devices)):
+            workers.append(Child(partial(_work, job, rank, scratch), scratch))
+            stack.callback(workers[-1].end)
+        return _relay(workers, Watch(len(workers), job.experiment.settings.placement.timeout), stop, show)
+
+
+def _relay(
+    workers: list[Child], watch: Watch, stop: threading.Event, show: Callable[[events.Event], None]
+) -> events.Ended:
+    """Returns at the first real failure, or when every worker has ended."""
+    running = {worker.pipe: rank for rank, worker in enumerate(workers)}
+    endings: dict[int, events.Ended] = {}
+    deadline, asked = float("inf"), False
+    while running and time.monotonic() < deadline:
+        if stop.is_set() and not asked:
+            asked, watch.timeout = True, min(watch.timeout, _STOPPING_TIMEOUT)
+            for worker in workers:
+                worker.ask_to_stop()
+        ready = wait(list(running), INTERVAL)
+        for pipe, rank in [(pipe, rank) for pipe, rank in running.items() if pipe in ready]:
+            match workers[rank].receive():
+                case None:
+                    return events.Ended("failed", cause=f"worker {rank} {workers[rank].cause_of_death()}")
+                case Alive(sign):
+                    watch.hear(rank, sign)
+                case Result(ended) if ended.status in ("failed", "refused"):
+                    return ended
+                case Result(ended):
+                    endings[rank] = ended
+                    watch.leave(running.pop(pipe))
+                    if ended.status == "lost":
+                        deadline = min(deadline, time.monotonic() + _GRACE)
+                case event:
+                    show(event)
+        if cause := watch.frozen():
+            return events.Ended("failed", cause=cause)
+    lost = [ended for ended in endings.values() if ended.status == "lost"]
+    return events.Ended("failed", cause=lost[0].cause) if lost else endings[0]
+
+
+# The two tasks below import in the child, which has torch already.
+def _trial(experiment: Experiment, share: Share, pulse: Pulse, send: Any) -> Findings | BadInput:
+    import torch
+
+    from fedsim.runtime.trial import try_out
+
+    torch.set_num_threads(1)
+    try:
+        return try_out(experiment, share)
+    except BadInput as error:
+        return error
+
+
+def _work(job: Job, rank: int, scratch: Path, pulse: Pulse, send: Any) -> events.Ended:
+    from fedsim.runtime.worker import work_locally
+
+    return work_locally(job, rank, scratch, pulse, send)

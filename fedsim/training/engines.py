@@ -1,0 +1,116 @@
+"""The two ways to run a model on clients' rows: plainly, one client at a time, or many at once."""
+
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+import fedsim.training.rules  # noqa: F401  (registers the rules)
+from fedsim.training.layout import Layout
+from fedsim.training.stacked import Stacked
+
+Views = dict[str, list[Tensor]]
+"""A [client, ...] tensor for each slot of a layout."""
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    name: ClassVar[str]
+    layout: Layout
+    bf16: bool
+
+    def logits(self, views: Views, inputs: Tensor, keep_buffers: bool = False) -> Tensor:
+        """[client, batch, classes]. With `keep_buffers`, what the model does to its buffers reaches `views`."""
+        for kind, slots in self.layout.slots.items():
+            for slot, view in zip(slots, views[kind], strict=True):
+                slot.put(self.wrap(view))
+        with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            output = self.unwrap(self.layout.model(self.wrap(self.arrange(inputs))))
+        if keep_buffers:
+            for kind in ("buffers", "counters"):
+                for slot, view in zip(self.layout.slots[kind], views[kind], strict=True):
+                    # Through `data`, since autograd would take this for a change to what it has saved.
+                    view.data.copy_(self.unwrap(slot.get()).detach())
+        return output.to(self.layout.dtype)
+
+    def gradient(self, views: Views, inputs: Tensor, labels: Tensor, into: list[Tensor]) -> "Outcome":
+        """Write the gradient of each client's mean loss. Samples with a negative label count for nothing."""
+        leaves = [view.detach().requires_grad_() for view in views["weights"]]
+        with torch.enable_grad():
+            logits = self.logits(views | {"weights": leaves}, inputs, keep_buffers=True)
+            each = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+            losses = each.view(labels.shape).sum(1)
+            loss = (losses / (labels >= 0).sum(1)).sum()
+        unused = []
+        grads = torch.autograd.grad(loss, leaves, allow_unused=True)
+        for slot, target, grad in zip(self.layout.slots["weights"], into, grads, strict=True):
+            if grad is None:
+                target.zero_()
+                unused.append(slot.span)
+            else:
+                target.copy_(grad.to_dense())
+        return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused)
+
+    def arrange(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    @abstractmethod
+    def wrap(self, rows: Tensor) -> Any:
+        """What the model sees in place of a tensor."""
+
+    @abstractmethod
+    def unwrap(self, value: Any) -> Tensor:
+        """The rows behind something that the model made."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: Tensor
+    """[client] summed over the batch."""
+    correct: Tensor
+    unused: list[slice]
+    """The weights that got no gradient."""
+
+
+@dataclass(frozen=True)
+class Plain(Engine):
+    """The reference: ordinary eager PyTorch on a single row."""
+
+    name: ClassVar[str] = "plain"
+    channels_last: bool = True
+    """False for a model that calls `view` on images, which needs the default memory order."""
+
+    def __post_init__(self) -> None:
+        # cuDNN would move a recurrent layer's weights out of the rows, where no update reaches them.
+        for module in self.layout.model.modules():
+            if isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = lambda: None
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+
+    def arrange(self, inputs: Tensor) -> Tensor:
+        if self.channels_last and inputs.ndim == 5:
+            return inputs.movedim(2, 4).contiguous().movedim(4, 2)
+        return inputs
+
+    def wrap(self, rows: Tensor) -> Tensor:
+        one = rows.squeeze(0)
+        return one if self.channels_last or one.ndim != 4 else one.clone(memory_format=torch.contiguous_format)
+
+    def unwrap(self, value: Tensor) -> Tensor:
+        return value[None]
+
+
+@dataclass(frozen=True)
+class Tuned(Engine):
+    """The same model code on `Stacked` values."""
+
+    name: ClassVar[str] = "tuned"
+
+    def wrap(self, rows: Tensor) -> Stacked:
+        return Stacked(rows)
+
+    def unwrap(self, value: Stacked) -> Tensor:
+        return value.rows

@@ -1,0 +1,126 @@
+"""Trying a model on a few samples: what kind of model it is, and whether the tuned engine serves it."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fedsim.errors import require
+from fedsim.training.engines import Engine, Plain, Tuned
+from fedsim.training.layout import Layout, Rows
+from fedsim.training.traits import Traits
+
+SAMPLES = 8
+"""How many inputs the probes want."""
+_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
+
+
+class NoDropout(TorchFunctionMode):
+    """Engines draw different masks, so they are compared without any."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function in _DROPOUTS else function(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class _Step:
+    loss: Tensor
+    grad: Tensor
+    rows: Rows
+    unused: list[slice]
+
+
+def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Traits:
+    """Refuses a model whose output does not fit the classes. An error in the model passes through."""
+    output = layout.model.eval()(inputs[:3])
+    shape = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    require(
+        shape == [3, classes],
+        f"the model's output for 3 samples is {shape}, but this data needs [3, {classes}]: a score per class",
+    )
+    engine, labels = Plain(layout, bf16=False), torch.zeros(1, 3, dtype=torch.int64)
+    try:
+        pair = _step(engine, start, inputs[None, :2], labels[:, :2])
+    except RuntimeError:
+        engine = replace(engine, channels_last=False)
+        pair = _step(engine, start, inputs[None, :2], labels[:, :2])
+    labels[0, 2] = -100
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse and tensor.ndim and len(tensor) % 3 == 0:
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        filled = _step(engine, start, inputs[None, :3], labels)
+    changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in ("buffers", "counters"))
+    try:
+        with torch.no_grad():
+            engine.logits(layout.views({k: v.clone() for k, v in start.items()}), inputs[None, :1])
+        smallest = 1
+    except (ValueError, RuntimeError, IndexError):
+        smallest = 2
+    return Traits(
+        channels_last=engine.channels_last,
+        ignores_filler=not changes_buffers and _gap(filled.grad, pair.grad) < 1e-4,
+        changes_buffers=changes_buffers,
+        smallest_batch=smallest,
+        unused=pair.unused,
+        sample_bytes=sum(saved.values()) // 3,
+    )
+
+
+def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> str | None:
+    """Take one step for two unlike clients on each engine. Return the reason if the results differ."""
+    rows = {kind: torch.cat([row, row]) for kind, row in start.items()}
+    wobble = torch.arange(rows["weights"].shape[1], device=inputs.device).sin()
+    rows["weights"][1].mul_(wobble.mul_(0.1).add_(1))
+    rows["buffers"][1] *= 1.1
+    inputs = inputs.unflatten(0, (2, -1))
+    labels = torch.arange(SAMPLES, device=inputs.device).view(2, -1) % classes
+
+    def results(engine: Engine, wave: int) -> dict[str, Tensor]:
+        found: dict[str, list[Tensor]] = {}
+        for part in (slice(low, low + wave) for low in range(0, 2, wave)):
+            step = _step(engine, {k: v[part] for k, v in rows.items()}, inputs[part], labels[part])
+            engine.layout.model.eval()
+            with NoDropout(), torch.no_grad():
+                scores = engine.logits(engine.layout.views(step.rows), inputs[part])
+            for name, value in ({"losses": step.loss, "gradients": step.grad, "scores": scores} | step.rows).items():
+                found.setdefault(name, []).append(value)
+        return {name: torch.cat(values) for name, values in found.items()}
+
+    exact = results(replace(plain, bf16=False), 1)
+    for bf16 in sorted({False, plain.bf16}):
+        # In bf16 the plain engine's own error is the measure of what rounding can do.
+        rounded = results(plain, 1) if bf16 else exact
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tuned = results(Tuned(plain.layout, bf16), 2)
+        except Exception as error:
+            return f"it cannot batch this model ({str(error).strip().splitlines()[0][:120]})"
+        for name, expected in exact.items():
+            limit = 0.05 + 3 * _gap(rounded[name], expected) if bf16 else 0.02 if name == "gradients" else 1e-3
+            if not (gap := _gap(tuned[name], expected)) <= limit:
+                return f"its {name} differ from the plain engine's by {gap:.1%}"
+    return None
+
+
+def _step(engine: Engine, start: Rows, inputs: Tensor, labels: Tensor) -> _Step:
+    layout = engine.layout
+    rows = {kind: row.clone() for kind, row in start.items()}
+    grad = torch.empty_like(rows["weights"])
+    layout.model.train()
+    with NoDropout():
+        into = [slot.view(grad) for slot in layout.slots["weights"]]
+        outcome = engine.gradient(layout.views(rows), inputs.clone(), labels, into)
+    return _Step(outcome.loss, grad, rows, outcome.unused)
+
+
+def _gap(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).float().norm() / (expected.float().norm() + 1e-12))

@@ -1,0 +1,47 @@
+"""What clients keep between rounds. A client that has not trained yet takes no memory."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from fedsim.training.layout import Rows
+
+Kept = dict[str, dict[int, Tensor]]
+"""Key, then client."""
+
+
+class Store:
+    """Changes are staged until the round is known to be whole, so an interrupted round leaves no trace."""
+
+    def __init__(self, template: Rows, device: torch.device) -> None:
+        self.template = template
+        """One row for each key: what a client starts from when it has kept nothing there."""
+        self.kept: Kept = {}
+        self._staged: Kept = {}
+        self._device = device
+
+    def load(self, clients: list[int], into: Rows, keys: Iterable[str]) -> None:
+        for key in keys:
+            staged, kept = self._staged.get(key, {}), self.kept.get(key, {})
+            if not staged and not kept:
+                into[key].copy_(self.template[key])
+                continue
+            for row, client in zip(into[key], clients, strict=True):
+                row.copy_(staged.get(client, kept.get(client, self.template[key][0])))
+
+    def stage(self, clients: list[int], rows: Rows, keys: Collection[str]) -> None:
+        for key in keys:
+            copies = (row.to(self._device, copy=True) for row in rows[key])
+            self._staged.setdefault(key, {}).update(zip(clients, copies, strict=True))
+
+    def commit(self) -> None:
+        for key, rows in self._staged.items():
+            self.kept.setdefault(key, {}).update(rows)
+        self._staged = {}
+
+    def restore(self, kept: Kept) -> None:
+        self.kept = {
+            key: {client: row.to(self._device, copy=True) for client, row in rows.items()}
+            for key, rows in kept.items()
+        }
