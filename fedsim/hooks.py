@@ -143,7 +143,9 @@ class _Held:
             require(old is not None, f"{hook} sets {name}, which `init` has not declared")
         # One new value may be another's old tensor, so all are copied before any is written.
         for name, old, new in [(name, old, _owned(new, old)) for name, old, new in replaced]:
-            require(new.shape == old.shape, f"{hook} changes {name} from {list(old.shape)} to {list(new.shape)}")
+            require(
+                new.shape == old.shape, f"{hook} changes {name} from {list(old.shape)} to {list(new.shape)}"
+            )
             require(torch.can_cast(new.dtype, old.dtype), f"{hook} puts fractions in the integer {name}")
             old.copy_(new)
         for name, tensor in self._fields.items():

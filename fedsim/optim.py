@@ -97,7 +97,9 @@ class Wrapped(torch.optim.Optimizer):
         if corrects or self._lockstep:
             for slot in slots:
                 grad = slot.get().grad
-                slot.view(self._grad).zero_() if grad is None else slot.view(self._grad).copy_(grad.to_dense())
+                slot.view(self._grad).zero_() if grad is None else slot.view(self._grad).copy_(
+                    grad.to_dense()
+                )
         if corrects:
             self._layout.read(self._local, ("weights",))
             self._client.lr.fill_(progress["lr"])
@@ -221,7 +223,9 @@ class Wrapped(torch.optim.Optimizer):
         held, now = [slot.get().grad for slot in slots], [group["lr"] for group in self.param_groups]
         for slot, anywhere in zip(slots, wanted, strict=True):
             weight = slot.get()
-            weight.grad = torch.empty_like(weight).copy_(slot.view(grad[None])[0] / stepped) if anywhere else None
+            weight.grad = (
+                torch.empty_like(weight).copy_(slot.view(grad[None])[0] / stepped) if anywhere else None
+            )
         # A scheduler may have moved on since the step that these gradients belong to.
         self._set_rates(rates)
         self._inner.step()
@@ -246,7 +250,9 @@ class Wrapped(torch.optim.Optimizer):
         """One new buffer, which local steps do not touch, with this rank's share of the mean."""
         kinds = [kind for kind in STATISTICS if kind in self._shared and not self.algorithm.overlap]
         changes = [self._parts[kind] - self._shared[kind] for kind in kinds]
-        return torch.cat([part.flatten().to(self._grad.dtype) for part in entries + changes]).mul_(self._share)
+        return torch.cat([part.flatten().to(self._grad.dtype) for part in entries + changes]).mul_(
+            self._share
+        )
 
     def _wait(self) -> Tensor | None:
         if self._work:

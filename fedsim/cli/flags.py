@@ -19,7 +19,9 @@ def describe(group: type, defaults: Mapping[str, object] | None = None, indent: 
             usage = f"--[no-]{flag(field.name)[2:]}"
             default = {True: "on", False: "off"}.get(default)  # type: ignore[call-overload]
         else:
-            usage = f"{flag(field.name)} {_PLACEHOLDERS.get(kind) or '|'.join(map(str, typing.get_args(kind)))}"
+            usage = (
+                f"{flag(field.name)} {_PLACEHOLDERS.get(kind) or '|'.join(map(str, typing.get_args(kind)))}"
+            )
         shown = "" if default is None else " (required)" if default is MISSING else f" ({default})"
         text = f"{usage:<23}  {helps.get(field.name, '').removesuffix('.')}{shown}"
         lines += textwrap.wrap(text, 108, initial_indent=" " * indent, subsequent_indent=" " * (indent + 25))

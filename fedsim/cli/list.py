@@ -34,7 +34,10 @@ def _algorithms() -> str:
     for name in algorithms.files():
         try:
             algorithm = algorithms.find(name)[1]
-            summary, own = (inspect.getdoc(algorithm) or "").partition("\n")[0], flags.describe(algorithm, indent=6)
+            summary, own = (
+                (inspect.getdoc(algorithm) or "").partition("\n")[0],
+                flags.describe(algorithm, indent=6),
+            )
         except BadInput as error:
             summary, own = f"cannot be used: {error}", ""
         lines += filter(None, [_table({name: summary}), own])
@@ -43,7 +46,9 @@ def _algorithms() -> str:
 
 def _configs() -> str:
     paths = shipped_configs().items()
-    return _table({name: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for name, path in paths})
+    return _table(
+        {name: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for name, path in paths}
+    )
 
 
 def _table(entries: Mapping[str, str]) -> str:

@@ -39,7 +39,11 @@ class Display:
                 self._advance(number, samples, f"loss {loss:.3f}, train {accuracy:.1f}%", always=False)
             case events.Evaluated(row):
                 self._row = row
-                train = f"loss {row['train_loss']:.3f}, train {row['train_acc']:.1f}%" if row["train_loss"] else ""
+                train = (
+                    f"loss {row['train_loss']:.3f}, train {row['train_acc']:.1f}%"
+                    if row["train_loss"]
+                    else ""
+                )
                 self._advance(row["round"], row["samples"], train or "no loss", always=True)
             case events.Ended(status="done"):
                 self.close()
@@ -61,7 +65,11 @@ class Display:
             clients = "a share of each round's clients" if event.roaming else _name_clients(worker["clients"])
             where = f"{worker['host']} " * hosts + worker["device"]
             self._print(f"  worker {worker['rank']} on {where} (pid {worker['pid']}): {clients}")
-        work = _count(values["tau"], "step") if "tau" in values else _count(values["local_epochs"], "local epoch")
+        work = (
+            _count(values["tau"], "step")
+            if "tau" in values
+            else _count(values["local_epochs"], "local epoch")
+        )
         self._print(
             f"{Path(values['model']).name} ({findings.weights:,} weights) on {Path(values['dataset']).name}, "
             f"{values['partition']}; {_count(plan.rounds, 'round')} of {work}"
@@ -72,7 +80,9 @@ class Display:
         self._notes, self._origin, self._began = None, (event.round, event.samples), time.monotonic()
         if sys.stdout.isatty():
             layout = "round {n}/{total} |{bar}| {desc}"
-            self._bar = tqdm(total=plan.rounds, initial=event.round, bar_format=layout, file=sys.stdout, dynamic_ncols=True)
+            self._bar = tqdm(
+                total=plan.rounds, initial=event.round, bar_format=layout, file=sys.stdout, dynamic_ncols=True
+            )
 
     def _advance(self, number: int, samples: int, train: str, always: bool) -> None:
         elapsed = time.monotonic() - self._began

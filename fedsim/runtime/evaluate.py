@@ -22,7 +22,9 @@ _RECOMPUTE_BATCHES, _RECOMPUTE_BATCH = 50, 256
 
 
 class Evaluator:
-    def __init__(self, job: Job, kit: Kit, engine: Engine, store: Store, reducer: Reducer, pulse: Pulse) -> None:
+    def __init__(
+        self, job: Job, kit: Kit, engine: Engine, store: Store, reducer: Reducer, pulse: Pulse
+    ) -> None:
         self._experiment, self._kit, self._engine = job.experiment, kit, engine
         self._store, self._reducer, self._pulse = store, reducer, pulse
         dataset, layout = job.experiment.dataset, kit.layout
@@ -124,7 +126,9 @@ class Evaluator:
         """`model` with these weights, and with BatchNorm statistics recomputed for them on training data."""
         layout, group = self._kit.layout, self._reducer.group
         fresh = {kind: row.clone() for kind, row in (model | {"weights": weights}).items()}
-        norms = {m: m.momentum for m in layout.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)}
+        norms = {
+            m: m.momentum for m in layout.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)
+        }
         if not norms or not layout.size["buffers"]:
             return fresh
         order = stream(self._seed, "recompute").permutation(len(self._kit.inputs))
@@ -141,7 +145,9 @@ class Evaluator:
             self._pulse.beat()
             rows = fresh | {kind: fresh[kind].clone() for kind in ("buffers", "counters")}
             views = layout.views(rows)
-            self._engine.logits(views, self._kit.inputs[upload(batch, layout.device)][None], keep_buffers=True)
+            self._engine.logits(
+                views, self._kit.inputs[upload(batch, layout.device)][None], keep_buffers=True
+            )
             mean.add(rows["buffers"], np.array([len(batch) / len(order)]))
         for norm, momentum in norms.items():
             norm.momentum = momentum

@@ -49,4 +49,10 @@ Event = Started | Note | Progress | Evaluated | Ended
 
 
 def describe_worker(rank: int, device: str, clients: list[int]) -> dict[str, Any]:
-    return {"rank": rank, "host": socket.gethostname(), "pid": os.getpid(), "device": device, "clients": clients}
+    return {
+        "rank": rank,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "device": device,
+        "clients": clients,
+    }

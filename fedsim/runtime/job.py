@@ -58,7 +58,9 @@ class Job:
 def set_up(settings: RunSettings, scratch: Path) -> Experiment:
     """Load and split the data, and settle what depends on it."""
     dataset, rounds = prepare(settings.data, scratch), settings.rounds
-    parts = partition.split(settings.data.partition, dataset.train, dataset.classes, rounds.clients, rounds.seed)
+    parts = partition.split(
+        settings.data.partition, dataset.train, dataset.classes, rounds.clients, rounds.seed
+    )
     rounds = replace(rounds, clients=len(parts))
     sizes = np.array([len(part) for part in parts])
     plan = Plan(rounds, settings.rate, sizes, poisson=settings.stages.dp_clip is not None)

@@ -26,7 +26,9 @@ class Outcome:
     """For a run that is not done: why, and how to go on."""
 
 
-def launch(given: Mapping[str, Any], share: Share = WHOLE_MACHINE, stop: threading.Event | None = None) -> Outcome:
+def launch(
+    given: Mapping[str, Any], share: Share = WHOLE_MACHINE, stop: threading.Event | None = None
+) -> Outcome:
     """Run to the end. Bad input raises `BadInput`. Without a `stop` event, signals stop the run."""
     request = read_request(given)
     children.warm_up()

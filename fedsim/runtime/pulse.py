@@ -65,10 +65,16 @@ class Watch:
             self._reset()
         self._looked = now
         signs = [self._signs.get(rank, (0, False)) for rank in range(self.workers)]
-        limits = [self.timeout + 2 * INTERVAL if beats else max(self.timeout, _START_UP) for beats, _ in signs]
+        limits = [
+            self.timeout + 2 * INTERVAL if beats else max(self.timeout, _START_UP) for beats, _ in signs
+        ]
         for rank, (_, waiting) in enumerate(signs):
             if now - (self._heard if waiting else self._moved)[rank] > limits[rank]:
-                return f"worker {rank} is frozen: it has not finished a step in {limits[rank]:.0f} s (--timeout)"
+                return (
+                    f"worker {rank} is frozen: it has not finished a step in {limits[rank]:.0f} s (--timeout)"
+                )
         if now - max(self._moved) > max(limits):
-            return f"all workers are frozen in a collective: none has moved in {max(limits):.0f} s (--timeout)"
+            return (
+                f"all workers are frozen in a collective: none has moved in {max(limits):.0f} s (--timeout)"
+            )
         return None

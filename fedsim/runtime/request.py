@@ -37,7 +37,9 @@ class Request:
             if not self.resumed:
                 folder.write_clients(experiment.class_counts, dataset.class_names)
                 name = settings.output.name or folder.path.resolve().name
-                folder.update_info(name=name, explicit=settings.explicit, algo_flags=[*settings.algorithm_values])
+                folder.update_info(
+                    name=name, explicit=settings.explicit, algo_flags=[*settings.algorithm_values]
+                )
             folder.update_info(
                 status="running",
                 error=None,

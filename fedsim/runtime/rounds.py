@@ -31,7 +31,14 @@ class Rounds:
     """A round that is stopped changes nothing: `agree` raises `Stopped` on every worker before any commit."""
 
     def __init__(
-        self, job: Job, kit: Kit, trainer: Trainer, store: Store, reducer: Reducer, pulse: Pulse, agree: Callable[[], None]
+        self,
+        job: Job,
+        kit: Kit,
+        trainer: Trainer,
+        store: Store,
+        reducer: Reducer,
+        pulse: Pulse,
+        agree: Callable[[], None],
     ) -> None:
         experiment = job.experiment
         self._settings, self._plan = experiment.settings, experiment.plan
@@ -54,7 +61,9 @@ class Rounds:
         server.round, server.epoch, server.lr = number, number * plan.epochs_per_round, plan.last_rate(number)
         # Under privacy the true count would be a release of its own.
         server.cohort = plan.participation * plan.clients if plan.poisson else len(cohort)
-        mode: Mode = "overlapped" if hooks.algorithm.overlap else "lockstep" if hooks.in_lockstep() else "blocking"
+        mode: Mode = (
+            "overlapped" if hooks.algorithm.overlap else "lockstep" if hooks.in_lockstep() else "blocking"
+        )
         drift = Drift(self._reducer, server.x) if measure and mode != "lockstep" else None
         orders = {"blocking": self._blocking, "overlapped": self._overlapped, "lockstep": self._lockstep}
         orders[mode](number, cohort, drift)
@@ -128,7 +137,9 @@ class Rounds:
         kit = self._kit
         kit.optimizer.clip(grad)
         unused = [span for span in self._unused if not grad[:, span].any()]
-        kit.optimizer.step(kit.model["weights"], grad, kit.shared_optimizer, grad.new_full((1, 1), rate), unused)
+        kit.optimizer.step(
+            kit.model["weights"], grad, kit.shared_optimizer, grad.new_full((1, 1), rate), unused
+        )
 
     def _parties(self, cohort: np.ndarray, step: int = 0) -> list[Party]:
         """This worker's waves, without the clients that have no such `step`. Long clients come first."""
@@ -162,14 +173,23 @@ class Rounds:
         draws = self._batches.draws(number, clients, self._trainer.width)
         if self._mislabel[clients].any():
             labels = draws[..., LABEL]
-            np.subtract(self._classes - 1, labels, out=labels, where=self._mislabel[clients, None] & (labels >= 0))
+            np.subtract(
+                self._classes - 1, labels, out=labels, where=self._mislabel[clients, None] & (labels >= 0)
+            )
         return draws
 
-    def _train(self, clients: np.ndarray, draws: np.ndarray, rates: np.ndarray, when: tuple[int, int], update: bool) -> None:
-        device, seed = self._kit.layout.device, derive(self._settings.rounds.seed, "dropout", *when, int(clients[0]))
+    def _train(
+        self, clients: np.ndarray, draws: np.ndarray, rates: np.ndarray, when: tuple[int, int], update: bool
+    ) -> None:
+        device, seed = (
+            self._kit.layout.device,
+            derive(self._settings.rounds.seed, "dropout", *when, int(clients[0])),
+        )
         (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(seed)
         self._trainer.train(draws, rates, self._pulse.tick, update)
-        self.tally.add(self._trainer.wave(0, len(clients)).scores, int((draws[..., LABEL] >= 0).sum()), when[0] + 1)
+        self.tally.add(
+            self._trainer.wave(0, len(clients)).scores, int((draws[..., LABEL] >= 0).sum()), when[0] + 1
+        )
 
     def _open(self, uplink: str, number: int, step: int = 0) -> Exchange:
         statistics = sum(row.numel() for row in self._kit.statistics.values())

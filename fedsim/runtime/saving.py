@@ -32,7 +32,9 @@ class Saver:
     def save(self, progress: dict[str, Any]) -> None:
         """Write a checkpoint of the rounds' state and of `progress`."""
         start, folder = time.monotonic(), self._job.folder
-        state = _on_host(self._rounds.state_dict() | progress) | {"clients": self._gather(self._rounds.store.kept)}
+        state = _on_host(self._rounds.state_dict() | progress) | {
+            "clients": self._gather(self._rounds.store.kept)
+        }
         if self._group.rank == 0:
             checkpoint.save(folder / checkpoint.LATEST, state, self._pulse.beat, folder / checkpoint.PREVIOUS)
         self._saved = time.monotonic()
@@ -59,7 +61,9 @@ class Saver:
         files = {"model.pt": layout.state_dict(model)}
         if averaged:
             files["model_swa.pt"] = layout.state_dict(averaged)
-        own = self._gather({key: rows for key, rows in self._rounds.store.kept.items() if key.startswith("own/")})
+        own = self._gather(
+            {key: rows for key, rows in self._rounds.store.kept.items() if key.startswith("own/")}
+        )
         if own:
             files["model_personal.pt"] = {
                 str(client): layout.personal_state({key: rows[client] for key, rows in own.items()})
@@ -81,7 +85,9 @@ def _on_host(tree: Any) -> Any:
 
 
 def _of(kept: Kept, chosen: Any) -> Kept:
-    return {key: {client: row for client, row in rows.items() if chosen[client]} for key, rows in kept.items()}
+    return {
+        key: {client: row for client, row in rows.items() if chosen[client]} for key, rows in kept.items()
+    }
 
 
 def _shapes(rows: Rows) -> dict[str, Any]:

@@ -31,7 +31,12 @@ _GLANCE = 0.2
 
 class Simulation:
     def __init__(
-        self, job: Job, group: Group, device: torch.device, pulse: Pulse, report: Callable[[events.Event], None]
+        self,
+        job: Job,
+        group: Group,
+        device: torch.device,
+        pulse: Pulse,
+        report: Callable[[events.Event], None],
     ) -> None:
         """`report` is called on every worker, and only the first worker's events are shown."""
         experiment, privacy = job.experiment, job.findings.privacy
@@ -56,7 +61,9 @@ class Simulation:
     def run(self) -> events.Ended:
         self._restore()
         history, group = self._history, self._group
-        self._log = RunFolder(self._job.folder).open_log(history.rows, history.round) if group.rank == 0 else None
+        self._log = (
+            RunFolder(self._job.folder).open_log(history.rows, history.round) if group.rank == 0 else None
+        )
         with closing(self._log) if self._log else nullcontext():
             status = "interrupted"
             try:
@@ -90,7 +97,9 @@ class Simulation:
     def _play(self) -> None:
         history, group = self._history, self._group
         start, waited = time.perf_counter(), group.seconds()
-        played, history.drift = self._rounds.play(history.round, self._experiment.is_logged(history.round + 1))
+        played, history.drift = self._rounds.play(
+            history.round, self._experiment.is_logged(history.round + 1)
+        )
         history.round += 1
         history.samples += int(self._plan.samples[played.clients].sum())
         self._clock.advance(played)
@@ -172,7 +181,9 @@ class Simulation:
             self._history.wall_s = time.perf_counter() - self._started
         if self._log:
             self._log.sync()
-        self._saver.save({"history": vars(self._history), "clock": self._clock.state_dict(), "swa": self._average})
+        self._saver.save(
+            {"history": vars(self._history), "clock": self._clock.state_dict(), "swa": self._average}
+        )
         self._checkpoint_due = False
 
     def _restore(self) -> None:
@@ -189,7 +200,9 @@ class Simulation:
         workers = group.everyones(events.describe_worker(group.rank, str(self._kit.layout.device), mine))
         precision = "bf16" if self._engine.bf16 else f"fp{8 * self._kit.layout.dtype.itemsize}"
         engine = self._engine.name, precision, self._trainer.capacity
-        self._report(events.Started(workers, rounds.roaming, *engine, self._history.round, self._history.samples))
+        self._report(
+            events.Started(workers, rounds.roaming, *engine, self._history.round, self._history.samples)
+        )
 
     def _note(self, text: str) -> None:
         self._report(events.Note(text))

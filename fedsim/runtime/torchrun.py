@@ -59,7 +59,9 @@ def join(given: Mapping[str, Any]) -> Outcome:
 
         def prepare() -> tuple[str, str]:
             settings = request.settings
-            require(settings.placement.workers in (None, size), f"torchrun started {size} workers; drop --workers")
+            require(
+                settings.placement.workers in (None, size), f"torchrun started {size} workers; drop --workers"
+            )
             # Each machine has its own copy of the data, in a folder of its own choice.
             if rank and "data_dir" in given:
                 settings = replace(settings, data=replace(settings.data, data_dir=str(given["data_dir"])))

@@ -39,7 +39,9 @@ def try_out(experiment: Experiment, share: Share) -> Findings:
     )
     Footprint(experiment, kit, traits).check(placement)
     if settings.engine.engine == "tuned":
-        reason = probe.why_not_tuned(Plain(kit.layout, False, traits.channels_last), kit.model, kit.samples, classes)
+        reason = probe.why_not_tuned(
+            Plain(kit.layout, False, traits.channels_last), kit.model, kit.samples, classes
+        )
         require(reason is None, f"--engine tuned cannot be used: {reason}; leave out --engine")
     privacy = None
     if settings.stages.dp_clip:

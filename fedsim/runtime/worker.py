@@ -25,7 +25,11 @@ def work_locally(job: Job, rank: int, scratch: Path, pulse: Pulse, report: Repor
     """Be one of the workers that fedsim started on this machine."""
     workers, loopback = len(job.findings.placement.devices), "lo" if os.uname().sysname == "Linux" else "lo0"
     # A file needs no port, and with these nothing listens beyond loopback.
-    for name, value in (("GLOO_SOCKET_IFNAME", loopback), ("NCCL_SOCKET_IFNAME", loopback), ("NCCL_RAS_ENABLE", "0")):
+    for name, value in (
+        ("GLOO_SOCKET_IFNAME", loopback),
+        ("NCCL_SOCKET_IFNAME", loopback),
+        ("NCCL_RAS_ENABLE", "0"),
+    ):
         os.environ.setdefault(name, value)
     store = dist.FileStore(str(scratch / "group"), workers)
     return work(job, store, (rank, workers), rank, pulse, report if rank == 0 else lambda event: None)
@@ -50,7 +54,9 @@ def work(
     except PeerLost as error:
         return events.Ended("lost", cause=f"worker {seat[0]} lost its group: {error}")
     except BaseException as error:
-        return events.Ended("failed", cause=f"worker {seat[0]} {_what_happened(error)}", details=traceback.format_exc())
+        return events.Ended(
+            "failed", cause=f"worker {seat[0]} {_what_happened(error)}", details=traceback.format_exc()
+        )
 
 
 def _what_happened(error: BaseException) -> str:

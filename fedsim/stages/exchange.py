@@ -46,7 +46,9 @@ class Exchange:
             return
         factors = self._uplink.clip_factors(flat)
         for entry, value in flat.items():
-            self._sum.add(value if factors is None else value * factors, shares, self._uplink.spans[entry].start)
+            self._sum.add(
+                value if factors is None else value * factors, shares, self._uplink.spans[entry].start
+            )
 
     def add_statistics(self, changes: Tensor, shares: np.ndarray) -> None:
         self._sum.add(changes, shares, self._uplink.length)
@@ -75,7 +77,9 @@ class Exchange:
         workers = 1 if self._reducer.exact else group.size
         edges = [length * min(rank, workers) // workers for rank in range(group.size + 1)]
         widths = np.diff(edges).tolist()
-        pieces = [(parts[0] if len(parts) == 1 else torch.cat(parts)).split(widths) for *_, parts in self._held]
+        pieces = [
+            (parts[0] if len(parts) == 1 else torch.cat(parts)).split(widths) for *_, parts in self._held
+        ]
         outgoing = torch.cat([like[:0], *(piece[rank] for rank in range(group.size) for piece in pieces)])
         sent, width = [len(pieces) * width for width in widths], widths[group.rank]
         self._held, pieces = [], []

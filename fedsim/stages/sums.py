@@ -40,4 +40,6 @@ class Sum:
         self._channel.finish(self._work or self._channel.start_sum(self._total))
         if not self._exact:
             return self._total
-        return (self._total[:-1].double() / _UNIT).to(self._dtype).masked_fill_(self._total[-1] > 0, torch.nan)
+        return (
+            (self._total[:-1].double() / _UNIT).to(self._dtype).masked_fill_(self._total[-1] > 0, torch.nan)
+        )

@@ -73,7 +73,9 @@ class Uplink:
     def _compressors(self) -> dict[str, compress.Compressor]:
         spec, feedback = self.settings.compress, self.settings.error_feedback
         slots = [s for s in self.layout.slots["weights"] if s.span.stop <= self.layout.shared["weights"]]
-        return {k: compress.choose(spec, self.shapes[k], slots, feedback) for k in self._vectors} if spec else {}
+        return (
+            {k: compress.choose(spec, self.shapes[k], slots, feedback) for k in self._vectors} if spec else {}
+        )
 
     @cached_property
     def _liars(self) -> np.ndarray:
@@ -86,7 +88,9 @@ class Uplink:
         flat = {entry: message[entry].reshape(len(clients), -1) for entry in self.shapes}
         for entry in self._vectors:
             if self.settings.faulty and self._liars[clients].any():
-                flat[entry] = self._corrupt(flat[entry], clients, self._seeds(f"fault {entry}", clients, when))
+                flat[entry] = self._corrupt(
+                    flat[entry], clients, self._seeds(f"fault {entry}", clients, when)
+                )
             if entry in self._compressors:
                 flat[entry] = self._compress(entry, flat[entry], rows, self._seeds(entry, clients, when))
         return flat

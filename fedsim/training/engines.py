@@ -97,7 +97,9 @@ class Plain(Engine):
 
     def wrap(self, rows: Tensor) -> Tensor:
         one = rows.squeeze(0)
-        return one if self.channels_last or one.ndim != 4 else one.clone(memory_format=torch.contiguous_format)
+        return (
+            one if self.channels_last or one.ndim != 4 else one.clone(memory_format=torch.contiguous_format)
+        )
 
     def unwrap(self, value: Tensor) -> Tensor:
         return value[None]

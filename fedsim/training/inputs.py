@@ -20,7 +20,9 @@ class Inputs:
         self._stored = torch.from_numpy(split.inputs()).to(device)
         self._dtype, self._images, self._augment = dtype, dataset.images, dataset.augment
         if dataset.images:
-            mean, std = (torch.tensor(v, dtype=torch.float64)[:, None, None] for v in (dataset.mean, dataset.std))
+            mean, std = (
+                torch.tensor(v, dtype=torch.float64)[:, None, None] for v in (dataset.mean, dataset.std)
+            )
             self._scale = (1 / (255 * std)).to(device, dtype)
             self._shift = (mean / std).to(device, dtype) if mean.any() else None
 

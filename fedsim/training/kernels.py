@@ -14,7 +14,9 @@ def conv2d(
 ) -> Tensor:
     """`F.conv2d`. On a CPU, a layer with too few channels to fill the vector registers is folded."""
     outputs, inputs, height, width = kernel.shape
-    thin = images.is_cpu and inputs <= 4 and outputs // groups < 16 and height == width and height in (3, 5, 7)
+    thin = (
+        images.is_cpu and inputs <= 4 and outputs // groups < 16 and height == width and height in (3, 5, 7)
+    )
     if thin and stride in (1, (1, 1)) and dilation in (1, (1, 1)) and not isinstance(padding, str):
         down, across = (padding, padding) if isinstance(padding, int) else padding
         if images.shape[2] % 2 == images.shape[3] % 2 == 0:

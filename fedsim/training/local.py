@@ -83,7 +83,9 @@ class Trainer:
         wave.scores.zero_()
         return wave
 
-    def train(self, draws: np.ndarray, rates: np.ndarray, tick: Callable[[], None], update: bool = True) -> None:
+    def train(
+        self, draws: np.ndarray, rates: np.ndarray, tick: Callable[[], None], update: bool = True
+    ) -> None:
         """Take the drawn steps, for clients in falling order of steps. Without `update`, leave the gradient."""
         count, device = draws.shape[1], self._grad.device
         self._engine.layout.model.train()
@@ -115,7 +117,9 @@ class Trainer:
 
     def _step(self, low: int, high: int, width: int, update: bool) -> None:
         wave, draws = self.wave(low, high), self._draws[low:high, :width]
-        outcome = self._engine.gradient(wave.views, self._inputs.drawn(draws), draws[..., LABEL], wave.grad_views)
+        outcome = self._engine.gradient(
+            wave.views, self._inputs.drawn(draws), draws[..., LABEL], wave.grad_views
+        )
         wave.scores.add_(torch.stack([outcome.loss, outcome.correct], 1))
         if update:
             self._optimizer.clip(wave.grad)

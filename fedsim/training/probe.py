@@ -91,7 +91,9 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
             engine.layout.model.eval()
             with NoDropout(), torch.no_grad():
                 scores = engine.logits(engine.layout.views(step.rows), inputs[part])
-            for name, value in ({"losses": step.loss, "gradients": step.grad, "scores": scores} | step.rows).items():
+            for name, value in (
+                {"losses": step.loss, "gradients": step.grad, "scores": scores} | step.rows
+            ).items():
                 found.setdefault(name, []).append(value)
         return {name: torch.cat(values) for name, values in found.items()}
 
@@ -105,7 +107,9 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
         except Exception as error:
             return f"it cannot batch this model ({str(error).strip().splitlines()[0][:120]})"
         for name, expected in exact.items():
-            limit = 0.05 + 3 * _gap(rounded[name], expected) if bf16 else 0.02 if name == "gradients" else 1e-3
+            limit = (
+                0.05 + 3 * _gap(rounded[name], expected) if bf16 else 0.02 if name == "gradients" else 1e-3
+            )
             if not (gap := _gap(tuned[name], expected)) <= limit:
                 return f"its {name} differ from the plain engine's by {gap:.1%}"
     return None
