@@ -3,7 +3,7 @@
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsim import usercode
 from fedsim.errors import require
@@ -14,10 +14,8 @@ from fedsim.seeding import derive
 from fedsim.stages.uplink import Uplink
 from fedsim.training import probe
 from fedsim.training.inputs import Inputs
-from fedsim.training.layout import Layout, Rows
+from fedsim.training.layout import STATISTICS, Layout, Rows
 from fedsim.training.optimizer import RowOptimizer
-
-STATISTICS = ("buffers", "counters")
 
 
 class Kit:
@@ -32,8 +30,6 @@ class Kit:
         dtype = torch.float64 if doubles else torch.float32
         torch.manual_seed(derive(seed, "start"))
         with usercode.blamed("cannot use the model"):
-            if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
-                model.eval()(Inputs(dataset, dataset.train, torch.device("cpu"), dtype)[:2])
             self.layout = Layout(model.to(device, dtype), self.algorithm.personal)
         require(self.layout.shared["weights"], f"{settings.label} keeps all of this model's weights personal")
         self.inputs = Inputs(dataset, dataset.train, device, dtype)

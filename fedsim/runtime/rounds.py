@@ -19,7 +19,7 @@ from fedsim.seeding import derive
 from fedsim.stages.exchange import Exchange, Reducer
 from fedsim.stages.uplink import faulty_clients
 from fedsim.training.batches import LABEL, Batches
-from fedsim.training.layout import Rows
+from fedsim.training.layout import Rows, shift
 from fedsim.training.local import Trainer, Wave
 from fedsim.training.store import Store
 
@@ -55,7 +55,7 @@ class Rounds:
         """Clients that keep nothing have no home: each round's cohort is spread by its load."""
 
     def play(self, number: int, measure: bool) -> tuple[Round, float]:
-        """Play round `number` (from 0). Returns what the clock needs and, if asked to `measure`, the drift."""
+        """Play round `number` (from 0). Returns what the clock needs, and the drift if told to `measure`."""
         plan, hooks = self._plan, self._kit.hooks
         server, cohort = hooks.server, plan.cohort(number)
         server.round, server.epoch, server.lr = number, number * plan.epochs_per_round, plan.last_rate(number)
@@ -208,10 +208,7 @@ class Rounds:
 
     def _receive(self, flat: Tensor, uplink: str) -> Rows:
         """Move the statistics by their mean change, and return the aggregated message."""
-        start = self._kit.uplinks[uplink].length
-        for row in self._kit.statistics.values():
-            change = flat[start : (start := start + row.numel())]
-            row += change if row.is_floating_point() else change.round().long()
+        shift(self._kit.statistics.values(), flat[self._kit.uplinks[uplink].length :])
         return self._kit.uplinks[uplink].unpack(flat)
 
     def in_flight(self) -> Tensor | None:
@@ -233,7 +230,7 @@ class Rounds:
             mean, shares = self._reducer.sum(part.shape[1]), self._plan.shares(trained)
             for client, row in self.store.kept.get(key, {}).items():
                 mean.add((row.to(part.device) - part).to(kit.layout.dtype), shares[trained == client])
-            part += mean.result() if part.is_floating_point() else mean.result().round().long()
+            shift([part], mean.result())
         return model
 
     def state_dict(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Engine(ABC):
     bf16: bool
 
     def logits(self, views: Views, inputs: Tensor, keep_buffers: bool = False) -> Tensor:
-        """[client, batch, classes]. With `keep_buffers`, what the model does to its buffers reaches `views`."""
+        """[client, batch, classes]. With `keep_buffers`, changes to the buffers reach `views`."""
         for kind, slots in self.layout.slots.items():
             for slot, view in zip(slots, views[kind], strict=True):
                 slot.put(self.wrap(view))

@@ -1,6 +1,6 @@
 """Where each of a model's changing tensors lies in a client's flat rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,15 @@ from torch import Tensor, nn
 Rows = dict[str, Tensor]
 KINDS = ("weights", "buffers", "counters")
 """Trainable weights, floating-point buffers and integer buffers. All else in a model is constant."""
+STATISTICS = KINDS[1:]
+
+
+def shift(rows: Iterable[Tensor], changes: Tensor) -> None:
+    """Add consecutive pieces of the flat `changes` to these single rows. Counters stay whole numbers."""
+    start = 0
+    for row in rows:
+        change = changes[start : (start := start + row.numel())]
+        row += change if row.is_floating_point() else change.round().long()
 
 
 @dataclass(frozen=True)

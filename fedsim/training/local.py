@@ -86,7 +86,7 @@ class Trainer:
     def train(
         self, draws: np.ndarray, rates: np.ndarray, tick: Callable[[], None], update: bool = True
     ) -> None:
-        """Take the drawn steps, for clients in falling order of steps. Without `update`, leave the gradient."""
+        """Take the drawn steps; clients with more come first. Without `update`, leave the gradient."""
         count, device = draws.shape[1], self._grad.device
         self._engine.layout.model.train()
         # A client that has finished keeps its last rate, for `send` to read.
