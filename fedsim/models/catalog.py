@@ -54,6 +54,23 @@ def build(spec: Any, input_shape: tuple[int, ...], classes: int, seed: int) -> "
         return _users(usercode.describe(spec), function, shape, classes)
 
 
+def refuse_synchronised(model: "nn.Module") -> None:
+    """Refuse parts that communicate at every step, under which local steps would silently not be local."""
+    from torch import nn
+
+    for module in model.modules():
+        require(
+            not isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel),
+            f"the model is wrapped in {type(module).__name__}, which averages gradients at every step; "
+            "use the bare model, as fedsim does the averaging",
+        )
+        require(
+            not isinstance(module, nn.SyncBatchNorm),
+            "the model uses SyncBatchNorm, which mixes the clients' batches at every step; "
+            "use BatchNorm or GroupNorm",
+        )
+
+
 def _built_in(name: str, shape: tuple[int, ...], classes: int) -> "nn.Module":
     from fedsim.models import convnets, dense, layers, resnets
 
@@ -90,16 +107,7 @@ def _users(name: str, function: Any, shape: tuple[int, ...], classes: int) -> "n
         model = function(shape, classes)
     if not isinstance(model, nn.Module):
         raise BadInput(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
-    for module in model.modules():
-        require(
-            not isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel),
-            f"{name} wraps its model in {type(module).__name__}; return the bare model, as fedsim places "
-            "and averages it",
-        )
-        require(
-            not isinstance(module, nn.SyncBatchNorm),
-            f"{name} uses SyncBatchNorm, which would mix the clients' batches; use BatchNorm or GroupNorm",
-        )
+    refuse_synchronised(model)
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         modes = {module: module.training for module in model.modules()}
         with usercode.blamed(f"cannot size the lazy layers of {name} from a float input"), torch.no_grad():
@@ -108,7 +116,7 @@ def _users(name: str, function: Any, shape: tuple[int, ...], classes: int) -> "n
             module.training = training
     require(
         any(weight.requires_grad for weight in model.parameters()),
-        f"the model from {name} has no trainable weights; unfreeze some, and keep layers in an nn.ModuleList, "
-        "not a list",
+        f"the model from {name} has no trainable weights; unfreeze some, and keep layers in an "
+        "nn.ModuleList, not a list",
     )
     return model

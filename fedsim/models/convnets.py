@@ -1,4 +1,4 @@
-"""Plain stacks of convolutions. Each takes the image's (channels, height, width) and the number of classes."""
+"""Plain stacks of convolutions. Each takes (channels, height, width) and the number of classes."""
 
 from torch import nn
 
