@@ -109,6 +109,7 @@ class _WandB:
                 name=os.environ.get("WANDB_NAME", folder.absolute().name),
                 id=id_file.read_text(),
                 resume="allow",
+                reinit="create_new",  # a sweep has several runs open in one process
                 dir=folder,
                 config=dict(config),
                 settings=wandb.Settings(console="off"),

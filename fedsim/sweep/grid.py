@@ -1,0 +1,156 @@
+"""From lists of values, in flags or a config, to the settings of each run."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby, product
+from pathlib import Path
+from typing import Any
+
+from fedsim import usercode
+from fedsim.errors import BadInput, require
+from fedsim.names import fold
+from fedsim.results.grouping import show
+from fedsim.settings import algorithms
+from fedsim.settings.fields import Typed, flag, types_of
+from fedsim.settings.run import DEFAULT_ALGORITHM, RIVALS, TYPES, RunSettings, resolve
+from fedsim.settings.sources import SWITCHES, Values, key_of, spell_out
+
+MAX_RUNS = 10_000
+Lists = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run of a sweep."""
+
+    given: Values
+    settings: RunSettings
+    swept: Values
+    """Its values of the settings that have several."""
+
+    @property
+    def label(self) -> str:
+        return _label(self.settings.label, self.swept)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The command line, or a config."""
+
+    general: Lists
+    tables: dict[str, Lists]
+    """The values that are for one algorithm, under its name."""
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> "Source":
+        """`ALGO.flag` on the command line stands for a table in a file."""
+        general: Values = {}
+        tables: dict[str, Values] = {}
+        for name, value in values.items():
+            owner, _, key = name.rpartition(".")
+            if isinstance(value, dict):
+                tables.setdefault(fold(name), {}).update(value)
+            else:
+                (tables.setdefault(fold(owner), {}) if owner else general)[key] = value
+        for name, table in tables.items():
+            require("algo" not in table, f"the values for {name} cannot choose an algorithm")
+        return cls(_lists(general), {name: _lists(table) for name, table in tables.items()})
+
+    def layers(self, algo: str, rivals: list[str]) -> list[Lists]:
+        """What applies to `algo`, the weaker first. The flags of its `rivals` alone are left out."""
+        for name in self.tables:
+            require(
+                any(name in _names(rival) for rival in rivals),
+                f"there are values for {name}, which is not among the sweep's algorithms; add it to --algo",
+            )
+        theirs = {key for rival in rivals for key in _flags(rival)} - _flags(algo)
+        general = {key: values for key, values in self.general.items() if key not in theirs}
+        return [general, *(table for name, table in self.tables.items() if name in _names(algo))]
+
+
+def expand(flags: Source, config: Source) -> list[Point]:
+    """Every combination, checked, with all of one seed before any of the next."""
+    in_config = config.general.get("algo", [])
+    algos = flags.general.get("algo") or in_config or [DEFAULT_ALGORITHM]
+    require(all(isinstance(algo, str) for algo in [*algos, *in_config]), "--algo takes names or files")
+    grids = [
+        _merge([*config.layers(algo, [*algos, *in_config]), *flags.layers(algo, algos), {"algo": [algo]}])
+        for algo in algos
+    ]
+    count = sum(math.prod(map(len, grid.values())) for grid in grids)
+    require(count <= MAX_RUNS, f"these lists make {count:,} runs, and a sweep is limited to {MAX_RUNS:,}")
+    points: dict[frozenset[Any], Point] = {}
+    for point in (point for grid in grids for point in _points(grid)):
+        # Two spellings of one value, such as 0.1 and 1e-1, make one run.
+        points.setdefault(frozenset(point.settings.flat().items()), point)
+    return sorted(points.values(), key=lambda point: point.settings.rounds.seed)
+
+
+def _points(grid: Lists) -> Iterator[Point]:
+    keys = sorted((key for key in grid if len(grid[key]) > 1), key=lambda key: key == "seed")
+    for values in product(*grid.values()):
+        given = dict(zip(grid, values, strict=True))
+        try:
+            settings = resolve(given)
+        except BadInput as error:
+            raise BadInput(f"{_label(given['algo'], {key: given[key] for key in keys})}: {error}") from error
+        flat = settings.flat()
+        yield Point(given, settings, {key: flat.get(key, given[key]) for key in keys})
+
+
+def _label(algo: str, swept: Values) -> str:
+    """Such as `overlap tau=8 seed=1`. A file goes by its name alone."""
+    texts = {key: "none" if value is None else Path(show(value)).name for key, value in swept.items()}
+    return " ".join([algo, *(f"{key}={text}" for key, text in texts.items())])
+
+
+def _lists(values: Mapping[str, Any]) -> Lists:
+    lists: Lists = {}
+    for name, value in values.items():
+        items = _items(key_of(name), value if isinstance(value, list) else [value])
+        require(items, f"the list for {flag(name)} is empty")
+        require(len(items) == 1 or key_of(name) not in SWITCHES, f"{flag(name)} takes one value")
+        spelled = [spell_out({name: item}) for item in items]
+        for key in spelled[0]:
+            require(key not in lists, f"{flag(key)} is given twice, once as {flag(name)}")
+            require(key not in ("resume", "config"), f"a sweep takes no {flag(key)} here")
+            lists[key] = [_or_none(key, each[key]) for each in spelled]
+    return lists
+
+
+def _items(key: str, values: list[Any]) -> list[Any]:
+    """A schedule is made of several numbers and a network has a comma. Elsewhere a typed comma separates."""
+    if key == "schedule":
+        runs = groupby(values, lambda value: bool(re.fullmatch(r"[\d.][\d.e+-]*", str(value))))
+        return [item for numbers, run in runs for item in ([list(run)] if numbers else run)]
+    items: list[Any] = []
+    for value in values:
+        separable = isinstance(value, Typed) and key != "network"
+        items += [Typed(part) for part in value.split(",") if part] if separable else [value]
+    return items
+
+
+def _or_none(key: str, value: Any) -> Any:
+    """Neither TOML nor a shell has another way to put "left off" in a list."""
+    return None if key in TYPES and str(value).lower() == "none" else value
+
+
+def _merge(layers: list[Lists]) -> Lists:
+    merged: Lists = {}
+    for layer in layers:
+        displaced = {key for pair in RIVALS if layer.keys() & pair for key in pair}
+        displaced |= {spelling for key in layer for spelling in (key, f"no_{key}", key.removeprefix("no_"))}
+        merged = {key: values for key, values in merged.items() if key not in displaced} | layer
+    return merged
+
+
+def _flags(algo: str) -> set[str]:
+    return {spelling for key in types_of(algorithms.find(algo)[1]) for spelling in (key, f"no_{key}")}
+
+
+def _names(algo: str) -> set[str]:
+    """A user's algorithm goes by its class or by its file."""
+    place, _, name = usercode.describe(algorithms.find(algo)[0]).rpartition(":")
+    return {fold(name), fold(Path(place).stem)}
