@@ -1,6 +1,7 @@
 """Loading `file.py:name` and `package.module:name`, and pointing at the user's line when it fails."""
 
 import importlib
+import re
 import sys
 import sysconfig
 import traceback
@@ -8,6 +9,7 @@ import types
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from fedsim.errors import BadInput, require
 from fedsim.names import choose
 
 _PACKAGE = Path(__file__).parent
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{_PACKAGE}/", "<")
+_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{_PACKAGE}/", "<")
 
 
 def is_reference(spec: object) -> bool:
@@ -27,6 +29,10 @@ def is_reference(spec: object) -> bool:
 
 def describe(spec: Any) -> str:
     """The text that finds `spec` again from any folder; it is what `config.toml` stores."""
+    if isinstance(spec, partial):
+        # The arguments tell runs apart. An object's text may hold its address, which would never recur.
+        given = [*map(repr, spec.args), *(f"{key}={value!r}" for key, value in spec.keywords.items())]
+        return f"{describe(spec.func)}({re.sub(' at 0x[0-9a-f]+', '', ', '.join(given))})"
     if not isinstance(spec, str):
         named = spec if hasattr(spec, "__name__") else type(spec)
         return f"{named.__module__}:{named.__name__}"
@@ -55,9 +61,9 @@ def load_file(path: Path) -> types.ModuleType:
     text = path.read_bytes()
     name = f"fedsim_user_{zlib.crc32(bytes(path) + text):08x}"
     if name not in sys.modules:
-        # The file's neighbours must be importable, as they are when it runs as a script.
+        # The file's neighbours come first, as when it runs as a script: datasets.py may be its own.
         if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
+            sys.path.insert(0, str(path.parent))
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
         try:
@@ -71,12 +77,17 @@ def load_file(path: Path) -> types.ModuleType:
 def explain(error: BaseException) -> str:
     """The error in a line, followed by the last line of the user's own code that it passed through."""
     summary = f"{type(error).__name__}: {error}"
-    frames = traceback.extract_tb(error.__traceback__)
-    dropped_in = f"{_PACKAGE / 'algorithms'}/"
-    own = [f for f in frames if not f.filename.startswith(_LIBRARIES) or f.filename.startswith(dropped_in)]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     if not own or isinstance(error, SyntaxError):
         return summary
     return f"{summary}\n  {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}"
+
+
+def _is_users(filename: str) -> bool:
+    if filename.startswith(f"{_PACKAGE / 'algorithms'}/"):  # where a user may drop a file
+        return True
+    installed = {"site-packages", "dist-packages"} & set(Path(filename).parts)
+    return not installed and not filename.startswith(_NOT_THE_USERS)
 
 
 @contextmanager
@@ -86,5 +97,8 @@ def blamed(what: str) -> Iterator[None]:
         yield
     except BadInput:
         raise
+    except SystemExit as error:
+        advice = 'Put what should run only as a script under `if __name__ == "__main__":`.'
+        raise BadInput(f"{what}: {explain(error)}\n{advice}") from error
     except Exception as error:
         raise BadInput(f"{what}: {explain(error)}") from error

@@ -7,7 +7,6 @@ import numpy as np
 
 from fedsim.cli import flags
 from fedsim.data.settings import DataSettings
-from fedsim.results.figures import draw_partition
 from fedsim.runtime.job import set_up
 from fedsim.settings.fields import convert
 from fedsim.settings.run import resolve
@@ -17,7 +16,7 @@ _USAGE = """usage: fedsim partition [FLAGS]
 
 Show the split that `fedsim run` would train on with the same flags or --config.
 
-  --out FILE               The picture of clients by classes, PNG or PDF (partition.png)
+  --out FILE               The picture of clients by classes, PNG, PDF or SVG (partition.png)
   --clients N              Simulated clients (4)
   --seed N                 Decides the split (0)"""
 _MOST_LINES = 20
@@ -29,19 +28,23 @@ def main(argv: list[str]) -> int:
         print(f"{_USAGE}\n{flags.describe(DataSettings)}")
         return 0
     picture = Path(convert("out", str, given.pop("out", "partition.png"))).expanduser()
+    settings = resolve(given)
+    from fedsim.results import figures  # matplotlib is slow to load, and --help does without it
+
+    figures.check_suffix(picture)
     with tempfile.TemporaryDirectory(prefix="fedsim-") as scratch:
-        experiment = set_up(resolve(given), Path(scratch))
+        experiment = set_up(settings, Path(scratch))
     counts, sizes = experiment.class_counts, experiment.plan.sizes
     print(
         f"{experiment.settings.data.partition}: {sizes.sum():,} samples over {len(sizes):,} clients; "
         f"smallest {sizes.min():,}, median {np.median(sizes):,.0f}, largest {sizes.max():,}"
     )
-    print("client  samples  classes  most common")
+    print("client  samples  classes  most common class")
     for client, row in enumerate(counts[:_MOST_LINES]):
         common = f"{experiment.dataset.class_names[row.argmax()]} ({row.max() / row.sum():.0%})"
         print(f"{client:>6}  {row.sum():>7,}  {np.count_nonzero(row):>7}  {common}")
     if len(counts) > _MOST_LINES:
         print(f"   ... and {len(counts) - _MOST_LINES:,} more")
-    draw_partition(counts, experiment.dataset.class_names, picture)
+    figures.draw_partition(counts, experiment.dataset.class_names, picture)
     print(f"The picture is {picture}")
     return 0

@@ -63,7 +63,7 @@ def number_owners(train: np.ndarray | None, *others: np.ndarray | None) -> list[
     if train is None:
         return [None] * (1 + len(others))
     given = [ids for ids in (train, *others) if ids is not None]
-    known, codes = np.unique(np.concatenate(given), return_inverse=True)
+    known, codes = _distinct(given)
     absent = np.bincount(codes[: len(train)], minlength=len(known)) == 0
     numbers = np.argsort(np.argsort(absent, kind="stable"))[codes]
     pieces = iter(np.split(numbers, np.cumsum([len(ids) for ids in given])))
@@ -91,15 +91,20 @@ def _inputs(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
         train.shape[1:] == test.shape[1:],
         f"a sample has shape {train.shape[1:]} in x_train but {test.shape[1:]} in x_test; make them alike",
     )
-    pixels = [_are_pixels(array) for array in both.values()]
+    if all(map(_are_pixels, both.values())):
+        return [_channels_first(array) for array in both.values()]
+    whole = train.dtype.kind in "iu" and test.dtype.kind in "iu"
     require(
-        pixels[0] == pixels[1],
+        train.dtype == test.dtype or not any(map(_are_pixels, both.values())),
         f"x_train is {train.dtype.name} but x_test is {test.dtype.name}, so only one would be scaled as "
         "images; save both as uint8 from 0 to 255, or both as floats",
     )
-    if pixels[0]:
-        return [_channels_first(array) for array in both.values()]
-    if train.dtype.kind in "iu" and test.dtype.kind in "iu":
+    if whole and not _has_channels(train):
+        if train.dtype == np.uint8 and train.max() == 255:
+            note(
+                "Note: the uint8 inputs have no height and width, so they are used as whole numbers. "
+                "If they are flattened images, reshape them to have them scaled."
+            )
         converted = [np.ascontiguousarray(array, np.int64) for array in both.values()]
     else:
         converted = [_finite(key, array) for key, array in both.items()]
@@ -110,8 +115,11 @@ def _are_pixels(array: np.ndarray) -> bool:
     if array.dtype == np.uint8:
         return array.ndim in (3, 4)
     # Pixels that passed through a list or a CSV file arrive as wider integers.
-    has_channels = array.ndim == 4 and min(array.shape[1], array.shape[3]) in (1, 3)
-    return bool(array.dtype.kind in "iu" and has_channels and array.min() >= 0 and array.max() <= 255)
+    return bool(array.dtype.kind in "iu" and _has_channels(array) and array.min() >= 0 and array.max() <= 255)
+
+
+def _has_channels(array: np.ndarray) -> bool:
+    return array.ndim == 4 and min(array.shape[1], array.shape[3]) in (1, 3)
 
 
 def _channels_first(images: np.ndarray) -> np.ndarray:
@@ -155,11 +163,8 @@ def _ids(key: str, values: np.ndarray) -> np.ndarray:
         )
         missing = np.isin(values, ("", "nan"))
         require(not missing.any(), f"{key} has no value for sample {missing.argmax()}; drop or fill it")
-        # Numbers that were saved as text sort as numbers, unless that would merge 01 with 1.
-        plain = np.strings.isdecimal(values) & (np.strings.str_len(values) < 19)
-        if not plain.all() or len(np.unique(values.astype(np.int64))) < len(np.unique(values)):
-            return values
-    elif values.dtype.kind == "f":
+        return values
+    if values.dtype.kind == "f":
         bad = ~np.isfinite(values) | (values != np.round(values))
         require(
             not bad.any(),
@@ -169,8 +174,17 @@ def _ids(key: str, values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64)
 
 
+def _distinct(pieces: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The values in order, and each item's place among them. Numbers saved as text sort as numbers."""
+    known, codes = np.unique(np.concatenate(pieces), return_inverse=True)
+    if known.dtype.kind != "U" or not np.strings.isdecimal(known).all():
+        return known, codes
+    order = np.array(sorted(range(len(known)), key=lambda index: int(known[index])))
+    return known[order], np.argsort(order)[codes]
+
+
 def _classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    known, codes = np.unique(np.concatenate([train, test]), return_inverse=True)
+    known, codes = _distinct([train, test])
     train, test = np.split(codes.astype(np.int64), [len(train)])
     seen = np.bincount(train, minlength=len(known)) > 0
     require(seen.sum() > 1, f"every training sample has the label {known[train[0]]}; two classes are needed")
@@ -180,6 +194,10 @@ def _classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarra
             f"{unseen.sum()} of {len(test)} test samples have a label that no training sample has, "
             f"such as {known[~seen][0].item()!r}"
         )
-        require(unseen.mean() <= MAX_UNSEEN, f"{problem}; label both sets in the same way")
+        # With many classes, counting one set from 0 and the other from 1 leaves only a few unseen.
+        tested = np.bincount(test, minlength=len(known)) > 0
+        shifted = (seen[1:] == tested[:-1]).all() or (seen[:-1] == tested[1:]).all()
+        shifted = shifted and seen.sum() == tested.sum()
+        require(unseen.mean() <= MAX_UNSEEN and not shifted, f"{problem}; label both sets in the same way")
         note(f"Note: {problem}.")
     return train, test, [str(name) for name in known]

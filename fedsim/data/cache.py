@@ -14,7 +14,7 @@ from fedsim.data.dataset import Dataset
 
 FOLDER = "fedsim-cache"
 # Raise this when the stored form, or what a name stands for, changes.
-VERSION = 1
+VERSION = 2
 
 
 def cached(name: str, root: Path, scratch: Path, make: Callable[[], Arrays]) -> Dataset:

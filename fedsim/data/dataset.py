@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+PAD = 4
+"""Pixels of reflection around an augmented image, from which a crop is taken."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -48,7 +51,7 @@ class Dataset:
     input_shape: tuple[int, ...]
     """One sample as the model sees it: (channels, height, width) for images."""
     images: bool
-    """Whether inputs are uint8 pixels, channels first. Other inputs are float32 or int64, used as they are."""
+    """Whether inputs are uint8 pixels, channels first. Others are float32 or int64, used as they are."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """The model sees (pixel / 255 - mean) / std, channel by channel."""

@@ -3,9 +3,11 @@
 import errno
 import http.client
 import os
+import shutil
 import socket
 import tempfile
 import threading
+import urllib.error
 import urllib.request
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,6 +19,7 @@ import numpy as np
 
 from fedsim.data.arrays import Arrays, Samples, note, tidy
 from fedsim.errors import BadInput
+from fedsim.names import fold
 
 ANSWER_SECONDS = 5.0
 STALL_SECONDS = 30.0
@@ -47,23 +50,32 @@ def find_root(name: str, given: Path) -> Path:
     return given
 
 
-def read(name: str, root: Path, scratch: Path) -> Arrays:
-    """Read the set from `root`, downloading what is not there. Files that are there are never unpacked over."""
+def read(name: str, given: Path, scratch: Path) -> Arrays:
+    """Read the set, downloading what is not there. Files that are there are never unpacked over."""
     from torchvision import datasets
 
-    source = getattr(datasets, SOURCES[name][0])
+    source, root = getattr(datasets, SOURCES[name][0]), find_root(name, given)
     inside = Path() if name.startswith("cifar") else Path(SOURCES[name][1])
     archives = _archives(source)
-    found = [_find(archive, [root / inside, root]) for archive in archives]
+
+    def unpacked(paths: list[Path]) -> Arrays:
+        with tempfile.TemporaryDirectory(dir=scratch) as stage:
+            _unpack(paths, Path(stage) / inside)
+            return _arrays(name, source, Path(stage))
+
+    found = [_find(archive, [root / inside, given]) for archive in archives]
     # Archives come first because they have checksums, which the unpacked MNIST files lack.
     if not all(found):
         with suppress(Exception):  # torchvision has no one error for missing, cut or damaged files
             return _arrays(name, source, root)
+        # MNIST's files are named as Fashion-MNIST's are, so without a checksum only their folder tells.
+        for folder in (root / inside, given) if fold(given.name) == fold(name) else (root / inside,):
+            if paths := _repacked(archives, folder):
+                with suppress(Exception):
+                    return unpacked(paths)
     paths = [path or _download(name, each, root / inside) for each, path in zip(archives, found, strict=True)]
     try:
-        with tempfile.TemporaryDirectory(dir=scratch) as stage:
-            _unpack(paths, Path(stage) / inside)
-            return _arrays(name, source, Path(stage))
+        return unpacked(paths)
     except OSError as error:
         raise BadInput(
             f"cannot unpack {name} in {scratch}: {error.strerror}. Free some space, or set TMPDIR."
@@ -85,6 +97,15 @@ def _find(archive: _Archive, folders: list[Path]) -> Path | None:
             if check_integrity(folder / archive.name, archive.md5):
                 return folder / archive.name
     return None
+
+
+def _repacked(archives: list[_Archive], folder: Path) -> list[Path]:
+    """The MNIST family's files, unzipped or zipped anew as in Debian's package. Empty if one is missing."""
+    paths = []
+    for archive in archives:
+        choices = [folder / archive.name, folder / archive.name.removesuffix(".gz")]
+        paths += [path for path in choices if "-ubyte" in path.name and os.path.isfile(path)][:1]
+    return paths if len(paths) == len(archives) else []
 
 
 def _download(name: str, archive: _Archive, folder: Path) -> Path:
@@ -125,12 +146,14 @@ def _download(name: str, archive: _Archive, folder: Path) -> Path:
 
 
 def _reach(url: str) -> None:
-    """Fail soon behind a firewall. A socket's timeout would not cover the name look-up, and applies per address."""
+    """Fail soon behind a firewall. A socket's timeout misses the name look-up, and applies per address."""
     answer: Future[None] = Future()
 
     def ask() -> None:
         try:
-            urllib.request.urlopen(urllib.request.Request(url, method="HEAD")).close()
+            # A refusal is an answer too: some servers refuse HEAD and still serve the file.
+            with suppress(urllib.error.HTTPError):
+                urllib.request.urlopen(urllib.request.Request(url, method="HEAD")).close()
         except Exception as error:
             answer.set_exception(error)
         else:
@@ -145,7 +168,7 @@ def _unpack(archives: list[Path], folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     for archive in archives:
-        extract_archive(archive, folder)
+        (extract_archive if archive.suffix else shutil.copy)(archive, folder)
     for inner in folder.glob(f"gzip/emnist-{_EMNIST_SPLIT}-*.gz"):
         extract_archive(inner, folder)
 

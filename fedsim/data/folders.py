@@ -13,20 +13,20 @@ from fedsim.data.arrays import Arrays, Samples, note, tidy
 from fedsim.data.subsets import hold_out
 from fedsim.errors import BadInput, require
 
-SUFFIXES = {
+SUFFIXES = (
+    ".avif",
     ".bmp",
     ".gif",
+    ".jfif",
     ".jpeg",
     ".jpg",
-    ".jfif",
     ".pgm",
     ".png",
     ".ppm",
     ".tif",
     ".tiff",
     ".webp",
-    ".avif",
-}
+)
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 TEST_FRACTION = 0.2
@@ -39,6 +39,8 @@ def read(folder: Path) -> Arrays:
     train_folder, test_folder = _locate(folder)
     files, labels = _listing(train_folder)
     if test_folder:
+        if not test_folder.name.lower().startswith("test"):
+            note(f"Note: {test_folder} is the test set; to tune without it, use --val-fraction.")
         test_files, test_labels = _listing(test_folder)
         train, test = np.split(np.arange(len(files) + len(test_files)), [len(files)])
         files, labels = files + test_files, labels + test_labels
@@ -66,7 +68,8 @@ def _locate(folder: Path) -> tuple[Path, Path | None]:
     if folder.name.lower() in TRAIN_NAMES and _child(folder.parent, TEST_NAMES):
         folder = folder.parent
     train = _child(folder, TRAIN_NAMES)
-    if train:
+    # Without folders of its own it is a class of that name, as CIFAR-100 has.
+    if train and _children(train):
         return train, _child(folder, TEST_NAMES)
     children = _children(folder)
     # Unzipping often wraps the data in one more folder.
@@ -122,12 +125,13 @@ def _decode(files: list[Path]) -> np.ndarray:
         note(
             f"Note: the images are large or differ in size, so they are scaled and cropped to {side}×{side}."
         )
-    images = np.empty((len(files), size[1], size[0], 1 if grey else 3), np.uint8)
+    images = np.empty((len(files), 1 if grey else 3, size[1], size[0]), np.uint8)
     for row, file in enumerate(tqdm(files, "Reading images", leave=False, disable=None, delay=1)):
         with _opened(file) as image:
             image.draft(None, (max(size), max(size)))
             upright = Image.fromarray(pixels(ImageOps.exif_transpose(image)))
-            images[row] = np.atleast_3d(upright if upright.size == size else ImageOps.fit(upright, size))
+            fitted = upright if upright.size == size else ImageOps.fit(upright, size)
+            images[row] = np.atleast_3d(fitted).transpose(2, 0, 1)
     return images
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, TensorDataset
 from tqdm import tqdm
 
 from fedsim import usercode
@@ -42,9 +42,18 @@ def _pair(returned: Any) -> tuple[Any, Any]:
 
 
 def _samples(which: str, data: Any) -> Samples:
-    data = data.dataset if isinstance(data, DataLoader) else data
+    if isinstance(data, DataLoader):
+        # Two loaders that split one data set by their samplers would otherwise test on the training set.
+        samplers = (data.sampler, getattr(data.batch_sampler, "sampler", None))
+        require(
+            all(type(each) in (SequentialSampler, RandomSampler) for each in samplers),
+            f"the {which} set is a DataLoader that picks its own samples; return a data set, such as "
+            "Subset(data, indices)",
+        )
+        data = data.dataset
     columns = data.tensors if type(data) is TensorDataset else data
-    if isinstance(columns, tuple) and all(isinstance(each, np.ndarray | torch.Tensor) for each in columns):
+    is_listed = isinstance(columns, tuple | list) and len(columns) > 0
+    if is_listed and all(isinstance(each, np.ndarray | torch.Tensor) for each in columns):
         _check_fields(which, columns)
         return Samples(*map(_array, columns))
     indexed = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
@@ -76,7 +85,8 @@ def _samples(which: str, data: Any) -> Samples:
 def _check_fields(which: str, item: Any) -> None:
     if not (isinstance(item, tuple | list) and len(item) in (2, 3)):
         raise BadInput(
-            f"a {which} sample must be (input, label) or (input, label, client), not this {type(item).__name__}"
+            f"a {which} sample must be (input, label) or (input, label, client), "
+            f"not this {type(item).__name__}"
         )
 
 

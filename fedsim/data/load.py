@@ -11,7 +11,7 @@ from fedsim import usercode
 from fedsim.data import downloads, npz, store, subsets, synthetic
 from fedsim.data.arrays import Arrays, Samples, number_owners
 from fedsim.data.cache import cached
-from fedsim.data.dataset import Dataset
+from fedsim.data.dataset import PAD, Dataset
 from fedsim.data.settings import DATASETS, DataSettings
 from fedsim.errors import BadInput, require
 
@@ -38,6 +38,10 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
         dataset.images or not augment,
         "--augment crops and flips uint8 images, and these inputs are not; use --no-augment",
     )
+    require(
+        not augment or min(dataset.input_shape[1:]) > PAD,
+        f"--augment shifts images by up to {PAD} pixels, and these are too small for that; use --no-augment",
+    )
     if not settings.normalize:
         dataset = replace(dataset, mean=(0.0,) * len(dataset.mean), std=(1.0,) * len(dataset.std))
     return replace(dataset, augment=augment)
@@ -51,7 +55,7 @@ def _whole(settings: DataSettings, scratch: Path) -> Dataset:
         return cached(name, settings.root, scratch, synthetic.generate)
     require(not os.path.isfile(settings.root), f"--data-dir takes a folder, and {settings.root} is a file")
     root = downloads.find_root(name, settings.root)
-    return cached(name, root, scratch, lambda: downloads.read(name, root, scratch))
+    return cached(name, root, scratch, lambda: downloads.read(name, settings.root, scratch))
 
 
 def _read_own(spec: str) -> Arrays:

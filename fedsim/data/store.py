@@ -68,7 +68,7 @@ def digest(facts: Any) -> str:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    # One writer at a time holds the folder, so a fixed name is safe and a killed run leaves no litter to pile up.
+    # One writer at a time holds the folder, so a fixed name is safe and killed runs pile up no litter.
     partial = path.with_suffix(".part")
     try:
         with partial.open("wb") as file:

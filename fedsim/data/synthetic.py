@@ -2,7 +2,7 @@
 
 Each class owns a few small motifs. An image is clutter and noise with some motifs of its class, and some of
 other classes, stamped at random places, mirrored at random. Finding motifs anywhere suits a convolution and
-defeats a linear model, which has only a faint class-wide pattern to go by. Cropping and flipping keep the label.
+defeats a linear model, which has only a faint class-wide pattern to go by. Crops and flips keep the label.
 
 Only sums and products of uniform draws are used, so that every machine generates the same bytes.
 """
@@ -14,10 +14,10 @@ from fedsim.data.arrays import Arrays, Samples
 from fedsim.seeding import stream
 
 TRAIN, TEST, CLASSES = 10_000, 2_000, 10
-SIDE, MOTIF_SIDE, MOTIFS_PER_CLASS = 32, 8, 2
+SIDE, MOTIF_SIDE, MOTIFS_PER_CLASS = 32, 8, 3
 OWN_STAMPS, FOREIGN_STAMPS = 3, 2
-# Amplitudes, in grey levels.
-MOTIF, PATTERN, CLUTTER, NOISE = 60, 6, 30, 30
+# Amplitudes, in grey levels. The pattern sets the difficulty: at 6, cnn passes 90% within three epochs.
+MOTIF, PATTERN, CLUTTER, NOISE = 60, 2.5, 30, 30
 _BLOCK = 500
 
 

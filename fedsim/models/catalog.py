@@ -96,7 +96,6 @@ def _built_in(name: str, shape: tuple[int, ...], classes: int) -> "nn.Module":
 
 
 def _users(name: str, function: Any, shape: tuple[int, ...], classes: int) -> "nn.Module":
-    import torch
     from torch import nn
 
     require(
@@ -108,15 +107,37 @@ def _users(name: str, function: Any, shape: tuple[int, ...], classes: int) -> "n
     if not isinstance(model, nn.Module):
         raise BadInput(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
     refuse_synchronised(model)
-    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-        modes = {module: module.training for module in model.modules()}
-        with usercode.blamed(f"cannot size the lazy layers of {name} from a float input"), torch.no_grad():
-            model.eval()(torch.zeros(2, *shape))
-        for module, training in modes.items():
-            module.training = training
+    if _has_lazy_layers(model):
+        with usercode.blamed(f"cannot size the lazy layers of {name}"):
+            _size_lazy_layers(model, shape)
+        require(not _has_lazy_layers(model), f"{name} has a lazy layer that its forward never calls")
     require(
         any(weight.requires_grad for weight in model.parameters()),
         f"the model from {name} has no trainable weights; unfreeze some, and keep layers in an "
         "nn.ModuleList, not a list",
     )
     return model
+
+
+def _has_lazy_layers(model: "nn.Module") -> bool:
+    from torch.nn.parameter import is_lazy
+
+    return any(is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _size_lazy_layers(model: "nn.Module", shape: tuple[int, ...]) -> None:
+    """One pass in evaluation mode, which leaves running statistics as they are."""
+    import torch
+    from torch import nn
+
+    modes = {module: module.training for module in model.modules()}
+    batch = torch.zeros(2, *shape, dtype=next(model.parameters(), torch.empty(0)).dtype)
+    with torch.no_grad():
+        try:
+            model.eval()(batch)
+        except RuntimeError:
+            if not any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in modes):
+                raise
+            model(batch.long())
+    for module, training in modes.items():
+        module.training = training
