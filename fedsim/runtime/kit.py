@@ -40,7 +40,7 @@ class Kit:
         """The one optimizer state of clients in lockstep."""
         self.template = self.layout.parts(self.model)
         with usercode.blamed(settings.label):
-            self.hooks = Hooks(self.algorithm, self.template["weights"][0], clients)
+            self.hooks = Hooks(self.algorithm, self.template["weights"][0], clients, seed)
             self.traffic = self.hooks.rehearse()
         messages = {"round": self.traffic.shapes}
         if self.algorithm.overrides("lockstep"):

@@ -61,6 +61,7 @@ class Rounds:
         server.round, server.epoch, server.lr = number, number * plan.epochs_per_round, plan.last_rate(number)
         # Under privacy the true count would be a release of its own.
         server.cohort = plan.participation * plan.clients if plan.poisson else len(cohort)
+        server.fraction = plan.participation if plan.poisson else plan.fraction(cohort)
         mode: Mode = (
             "overlapped" if hooks.algorithm.overlap else "lockstep" if hooks.in_lockstep() else "blocking"
         )

@@ -4,11 +4,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from fedsim.data.dataset import PAD
 from fedsim.seeding import stream
 from fedsim.training.plan import Plan
 
-PAD = 4
-"""Pixels of reflection around an image, from which a crop is taken."""
 SAMPLE, TOP, LEFT, FLIP, LABEL = range(5)
 """The last axis of a draw."""
 NO_LABEL = -100

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-import fedsim.training.rules  # noqa: F401  (registers the rules)
+from fedsim.training import convolution, rules  # noqa: F401  (they register the rules)
+from fedsim.training.kernels import Factors
 from fedsim.training.layout import Layout
 from fedsim.training.stacked import Stacked
 
@@ -36,26 +37,41 @@ class Engine(ABC):
                     view.data.copy_(self.unwrap(slot.get()).detach())
         return output.to(self.layout.dtype)
 
-    def gradient(self, views: Views, inputs: Tensor, labels: Tensor, into: list[Tensor]) -> "Outcome":
-        """Write the gradient of each client's mean loss. Samples with a negative label count for nothing."""
+    def gradient(
+        self, views: Views, inputs: Tensor, labels: Tensor, into: list[Tensor], descend: Tensor | None = None
+    ) -> "Outcome":
+        """Write the gradient of each client's mean loss. Samples with a negative label count for nothing.
+
+        Given the [client, 1] rates of plain gradient descent, dense layers may take their step at once.
+        """
         leaves = [view.detach().requires_grad_() for view in views["weights"]]
         with torch.enable_grad():
             logits = self.logits(views | {"weights": leaves}, inputs, keep_buffers=True)
             each = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
             losses = each.view(labels.shape).sum(1)
             loss = (losses / (labels >= 0).sum(1)).sum()
-        unused = []
+        unused, slots = [], self.layout.slots["weights"]
         grads = torch.autograd.grad(loss, leaves, allow_unused=True)
-        for slot, target, grad in zip(self.layout.slots["weights"], into, grads, strict=True):
-            if grad is None:
-                target.zero_()
-                unused.append(slot.span)
-            else:
+        for slot, weight, target, grad in zip(slots, views["weights"], into, grads, strict=True):
+            factors = [(a.to(weight.dtype), b.to(weight.dtype)) for a, b in self.factors(slot.get())]
+            if grad is not None:
                 target.copy_(grad.to_dense())
+            elif not factors:
+                target.zero_()
+            for number, (left, right) in enumerate(factors):
+                if descend is None:
+                    target.baddbmm_(left, right, beta=int(grad is not None or number > 0))
+                else:
+                    weight.baddbmm_(left * descend[:, None], right, alpha=-1)
+            if grad is None and (not factors or descend is not None):
+                unused.append(slot.span)
         return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused)
 
     def arrange(self, inputs: Tensor) -> Tensor:
         return inputs
+
+    def factors(self, weight: Any) -> Factors:
+        return []
 
     @abstractmethod
     def wrap(self, rows: Tensor) -> Any:
@@ -72,7 +88,7 @@ class Outcome:
     """[client] summed over the batch."""
     correct: Tensor
     unused: list[slice]
-    """The weights that got no gradient."""
+    """The weights that got no gradient, or have taken their step."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +128,10 @@ class Tuned(Engine):
     name: ClassVar[str] = "tuned"
 
     def wrap(self, rows: Tensor) -> Stacked:
-        return Stacked(rows)
+        return Stacked(rows, factors=[])
+
+    def factors(self, weight: Stacked) -> Factors:
+        return weight.factors or []
 
     def unwrap(self, value: Stacked) -> Tensor:
         return value.rows

@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from fedsim.data.dataset import Dataset, Split
-from fedsim.training.batches import FLIP, LEFT, PAD, SAMPLE, TOP
+from fedsim.data.dataset import PAD, Dataset, Split
+from fedsim.training.batches import FLIP, LEFT, SAMPLE, TOP
 
 
 def upload(array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -18,7 +17,9 @@ def upload(array: np.ndarray, device: torch.device, dtype: torch.dtype | None = 
 class Inputs:
     def __init__(self, dataset: Dataset, split: Split, device: torch.device, dtype: torch.dtype) -> None:
         self._stored = torch.from_numpy(split.inputs()).to(device)
-        self._dtype, self._images, self._augment = dtype, dataset.images, dataset.augment
+        self._dtype, self._images = dtype, dataset.images
+        augment = dataset.augment and split is dataset.train
+        self._windows = _windows(*dataset.input_shape[1:]).to(device) if augment else None
         if dataset.images:
             mean, std = (
                 torch.tensor(v, dtype=torch.float64)[:, None, None] for v in (dataset.mean, dataset.std)
@@ -37,8 +38,10 @@ class Inputs:
         """[client, batch, ...] training inputs for [client, batch, 5] draws."""
         flat = draws.flatten(0, 1)
         batch = self._stored.index_select(0, flat[:, SAMPLE])
-        if self._augment:
-            batch = _crop_and_flip(batch, flat)
+        if self._windows is not None:
+            which = (flat[:, TOP] * (2 * PAD + 1) + flat[:, LEFT]) * 2 + flat[:, FLIP]
+            places = self._windows.index_select(0, which)[:, None].expand(-1, batch.shape[1], -1)
+            batch = batch.flatten(2).gather(2, places).view(batch.shape)
         return self._convert(batch).unflatten(0, draws.shape[:2])
 
     def _convert(self, batch: Tensor) -> Tensor:
@@ -48,9 +51,8 @@ class Inputs:
         return batch if self._shift is None else batch.sub_(self._shift)
 
 
-def _crop_and_flip(images: Tensor, draws: Tensor) -> Tensor:
-    count, _, height, width = images.shape
-    padded = F.pad(images, (PAD,) * 4, mode="reflect")
-    windows = torch.stack([padded, padded.flip(3)]).unfold(3, height, 1).unfold(4, width, 1)
-    each = torch.arange(count, device=images.device)
-    return windows[draws[:, FLIP], each, :, draws[:, TOP], draws[:, LEFT]]
+def _windows(height: int, width: int) -> Tensor:
+    """For each (top, left, flip), where each pixel of an augmented image lies in the stored one."""
+    padded = np.pad(np.arange(height * width).reshape(height, width), PAD, mode="reflect")
+    views = [np.lib.stride_tricks.sliding_window_view(p, (height, width)) for p in (padded, padded[:, ::-1])]
+    return torch.from_numpy(np.stack(views, 2)).flatten(3).flatten(0, 2)

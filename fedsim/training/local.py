@@ -50,6 +50,7 @@ class Trainer:
         """`shape` is the most clients in a wave and the most samples in a batch."""
         self._engine, self._traits, self._optimizer = engine, traits, optimizer
         self._hooks, self._inputs, self._graphs = hooks, inputs, graphs
+        self._plain_descent = optimizer.is_plain_descent and not hooks.algorithm.overrides("correct")
         self.capacity, self.width = shape[0], max(shape[1], traits.smallest_batch)
         self._model = engine.layout.empty(self.capacity)
         self._parts = engine.layout.parts(self._model)
@@ -117,8 +118,9 @@ class Trainer:
 
     def _step(self, low: int, high: int, width: int, update: bool) -> None:
         wave, draws = self.wave(low, high), self._draws[low:high, :width]
+        descend = wave.clients.lr if update and self._plain_descent else None
         outcome = self._engine.gradient(
-            wave.views, self._inputs.drawn(draws), draws[..., LABEL], wave.grad_views
+            wave.views, self._inputs.drawn(draws), draws[..., LABEL], wave.grad_views, descend
         )
         wave.scores.add_(torch.stack([outcome.loss, outcome.correct], 1))
         if update:

@@ -20,6 +20,13 @@ class RowOptimizer:
     def __init__(self, settings: OptimizerSettings) -> None:
         self.settings = settings
 
+    @property
+    def is_plain_descent(self) -> bool:
+        settings = self.settings
+        return settings.optimizer == "sgd" and not (
+            settings.momentum or settings.weight_decay or settings.clip_grad
+        )
+
     def state(self, weights: Tensor) -> Rows:
         """Fresh state for these rows."""
         if self.settings.optimizer == "adamw":

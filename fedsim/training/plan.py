@@ -84,8 +84,15 @@ class Plan:
 
     def shares(self, cohort: np.ndarray) -> np.ndarray:
         """Each of these clients' weight in their mean."""
-        weights = self.sizes[cohort] if self.settings.weighting == "samples" else np.ones(len(cohort))
-        return weights / (weights.sum() or 1)
+        return self._weights[cohort] / (self._weights[cohort].sum() or 1)
+
+    def fraction(self, cohort: np.ndarray) -> float:
+        """These clients' part of all clients' weight."""
+        return float(self._weights[cohort].sum() / self._weights.sum())
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        return self.sizes if self.settings.weighting == "samples" else np.ones(self.clients)
 
     def rates(self, number: int, steps: np.ndarray) -> np.ndarray:
         """[step, client] rates in this round, 0 past a client's last step.

@@ -2,38 +2,76 @@
 
 A model's own `forward` runs on these unchanged. Each torch call that it makes goes to a rule in
 `RULES`, which serves all the clients with one kernel, or else through `torch.vmap`.
+
+Images lie in memory as [batch, height, width, client, channel]. That is one channels-last batch in
+which each client is a group of channels, so convolution, pooling and normalisation take one call each.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+Rule = Callable[..., Any]
+RULES: dict[Rule, Rule] = {}
 """A rule takes the call's own arguments. It may return None to leave the call to `vmap`."""
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"}
 _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow neg abs matmul rmatmul
     and or invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
 
 
+class Pending(NamedTuple):
+    """A convolution that is put off, because it is faster together with a 2 x 2 max-pool if one follows."""
+
+    alone: Callable[[], Tensor]
+    pooled: Callable[[], Tensor]
+
+
 class Stacked:
     """Its shape is one client's. In-place calls replace its rows, so they never reach another's."""
 
-    __slots__ = ("__weakref__", "owes_relu", "raw")
+    __slots__ = ("__weakref__", "_value", "factors", "owes_relu")
 
-    def __init__(self, rows: Tensor, owes_relu: bool = False) -> None:
-        self.raw = rows
+    def __init__(self, rows: Tensor | Pending, owes_relu: bool = False, factors: Any = None) -> None:
+        self._value = rows
+        self.factors = factors
+        """Of a trainable weight: where dense layers leave its gradient, not yet multiplied out."""
         self.owes_relu = owes_relu
         """A ReLU is put off until the value is needed: after a max-pool it is a quarter of the work."""
+
+    @classmethod
+    def put_off(cls, alone: Callable[[], Tensor], pooled: Callable[[], Tensor]) -> "Stacked":
+        # The model may first need the value inside a `no_grad` block, or outside one.
+        as_now = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+        return cls(Pending(cache(as_now(lambda: alone())), as_now(lambda: pooled())))
+
+    def twin(self) -> "Stacked":
+        return Stacked(self._value, self.owes_relu)
+
+    @property
+    def pending(self) -> Pending | None:
+        return self._value if isinstance(self._value, Pending) else None
+
+    @property
+    def raw(self) -> Tensor:
+        """The rows before any ReLU that is owed."""
+        if isinstance(self._value, Pending):
+            self._value = self._value.alone()
+        return self._value
+
+    @raw.setter
+    def raw(self, rows: Tensor) -> None:
+        self._value = rows
 
     @property
     def rows(self) -> Tensor:
         """[clients, *shape], in any memory order."""
         if self.owes_relu:
-            self.raw, self.owes_relu = self.raw.relu(), False
+            with torch.enable_grad():
+                self.raw, self.owes_relu = self.raw.relu(), False
         return self.raw
 
     @property
@@ -65,6 +103,37 @@ class Stacked:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call(function, *args, **(kwargs or {}))
+
+
+Operand = Stacked | Tensor
+
+
+def rule(*functions: Rule) -> Callable[[Rule], Rule]:
+    def register(serve: Rule) -> Rule:
+        RULES.update(dict.fromkeys(functions, serve))
+        return serve
+
+    return register
+
+
+def grouped(rows: Tensor) -> Tensor:
+    """[client, batch, channel, ...] as [batch, client * channel, ...]."""
+    if rows.ndim != 5:
+        return rows.transpose(0, 1).flatten(1, 2)
+    return rows.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+
+
+def ungrouped(images: Tensor, clients: int) -> Tensor:
+    return images.unflatten(1, (clients, -1)).transpose(0, 1)
+
+
+def rows_of(value: Operand, clients: int) -> Tensor:
+    """A frozen weight is one tensor for all clients."""
+    return value.rows if isinstance(value, Stacked) else value.expand(clients, *value.shape)
+
+
+def is_batch(value: Operand, ndim: int) -> bool:
+    return isinstance(value, Stacked) and value.ndim == ndim
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,84 @@
+"""The rules for convolution and pooling. A kernel is chosen from shapes and the device, never from a timing."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.modules.utils import _pair
+
+from fedsim.training import thin, winograd
+from fedsim.training.stacked import Operand, Rule, Stacked, grouped, is_batch, rows_of, rule, ungrouped
+
+
+@rule(F.conv2d)
+def _conv2d(
+    input: Stacked,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Stacked | None:
+    if not is_batch(input, 4):
+        return None
+    images, clients = input.rows, len(input.rows)
+    kernel, offset = rows_of(weight, clients), None if bias is None else rows_of(bias, clients)
+    outputs, inputs, height, width = kernel.shape[1:]
+    if padding == "same" and height % 2 == width % 2 == 1 and _pair(dilation) == (1, 1):
+        padding = height // 2, width // 2
+    stock = partial(_grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
+    simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
+    if not images.is_cpu or not simple:
+        return Stacked(stock(images))
+    padding = _pair(padding)
+    if inputs <= 4 and outputs < 16 and not images.requires_grad:
+        return Stacked.put_off(
+            partial(stock, images), partial(thin.pooled_conv2d, images, kernel, offset, padding)
+        )
+    # bf16 is too coarse for the two kernels below, which round their partial sums.
+    if torch.is_autocast_enabled("cpu"):
+        return Stacked(stock(images))
+    if (height, width) == (3, 3) and winograd.pays(images, kernel, padding):
+        return Stacked(winograd.conv3x3(images, kernel, offset, padding))
+    if inputs < 8 and images.requires_grad:
+        return Stacked(thin.InputGradient.apply(stock(images.detach()), images, kernel.detach(), padding))
+    return Stacked(stock(images))
+
+
+def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:
+    joined = kernel.permute(0, 1, 3, 4, 2).flatten(0, 1).permute(0, 3, 1, 2)
+    bias, (stride, padding, dilation) = None if bias is None else bias.flatten(), steps
+    output = F.conv2d(grouped(images), joined, bias, stride, padding, dilation, groups * len(images))
+    return ungrouped(output, len(images))
+
+
+@rule(F.max_pool2d)
+def _max_pool2d(
+    input: Stacked,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Stacked | None:
+    window = tuple(map(_pair, (kernel_size, stride or kernel_size, padding, dilation)))
+    if input.pending and window == ((2, 2), (2, 2), (0, 0), (1, 1)) and not ceil_mode:
+        return Stacked(input.pending.pooled(), input.owes_relu)
+    if input.ndim != 4:
+        return None
+    output = F.max_pool2d(grouped(input.raw), kernel_size, stride, padding, dilation, ceil_mode)
+    return Stacked(ungrouped(output, len(input.raw)), input.owes_relu)
+
+
+def _by_channel(function: Rule, input: Stacked, *args: Any, **kwargs: Any) -> Stacked | None:
+    if input.ndim != 4:
+        return None
+    return Stacked(ungrouped(function(grouped(input.rows), *args, **kwargs), len(input.raw)))
+
+
+for _function in (F.avg_pool2d, F.adaptive_avg_pool2d):
+    rule(_function)(partial(_by_channel, _function))
