@@ -46,6 +46,8 @@ class Server:
     """How many clients exist."""
     cohort: float = 1
     """In `update`: how many clients the mean was taken over."""
+    fraction: float = 1.0
+    """In `update`: their part of all clients' weight. It turns their mean into a part of everyone's."""
     lr: float = 0.0
     """The local rate at the end of the round. In `update` it is the rate when the message was sent."""
     round: int = 0
@@ -76,7 +78,7 @@ class Algorithm:
     needs_reach: ClassVar[bool] = False
     """The rule reads `clients.reach`, which is exact only for SGD whose momentum is reset each round."""
     needs_mean: ClassVar[bool] = False
-    """The server's state tracks a sum over clients, so a median or a weighted mean would corrupt it."""
+    """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
 
     def validate(self, clients: int) -> None:
         """Raise `ValueError` if the fields make no sense for this many clients."""

@@ -4,6 +4,8 @@ An author may assign a new tensor where the runtime holds a view. The value is c
 so that stored rows and CUDA graphs see it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from fedsim.algorithm import Algorithm, Clients, Message, Server
 from fedsim.errors import require
+from fedsim.seeding import derive
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,18 @@ class Traffic:
     """Bytes of the model and of the server's state that clients read."""
     steps_read_progress: bool
     """`correct` reads a Python number that changes between rounds, which a graph would freeze."""
+    reads_epoch: bool
+    """Some hook reads `server.epoch`, which a user's own loop must then supply."""
 
 
 class Hooks:
-    def __init__(self, algorithm: Algorithm, x: Tensor, clients: int) -> None:
-        self.algorithm, self._name = algorithm, type(algorithm).__name__
+    def __init__(self, algorithm: Algorithm, x: Tensor, clients: int, seed: int = 0) -> None:
+        self.algorithm, self._name, self._seed = algorithm, type(algorithm).__name__, seed
         self._corrects = algorithm.overrides("correct")
         self.server = Server(x, clients)
         first = blank_clients(x[None].clone())
-        algorithm.init(first, self.server)
+        with self._same_draws("init"):
+            algorithm.init(first, self.server)
         self.server.x = x.copy_(self.server.x)
         for state in (self.server.state, first.state):
             state.update({name: _owned(value, x) for name, value in state.items()})
@@ -67,7 +73,8 @@ class Hooks:
 
     def update(self, mean: Message) -> None:
         held = _Held(self.server, "x")
-        self.algorithm.update(self.server, mean)
+        with self._same_draws("update"):
+            self.algorithm.update(self.server, mean)
         held.restore(f"{self._name}.update")
 
     def rehearse(self) -> Traffic:
@@ -83,6 +90,12 @@ class Hooks:
             def get(self, name: str, default: Any = None) -> Any:
                 return self[name] if name in self else default  # noqa: SIM401
 
+            def items(self) -> Any:
+                return {name: self[name] for name in self}.items()
+
+            def values(self) -> Any:
+                return dict(self.items()).values()
+
         class Watched(Server):
             def __getattribute__(self, name: str) -> Any:
                 read.add(name)
@@ -93,24 +106,37 @@ class Hooks:
         try:
             clients = blank_clients(real.x.repeat(2, 1))
             clients.state = {name: torch.cat([row, row]) for name, row in self.initial.items()}
-            held = _Held(self.server, "x")
-            versions = [tensor._version for tensor in (self.server.x, *state.values())]
+            held, tensors = _Held(self.server, "x"), [self.server.x, *state.values()]
+            versions = [tensor._version for tensor in tensors]
             read.clear()
             self.correct(clients)
-            progress = bool(read & {"lr", "round", "epoch", "cohort"})
+            progress = bool(read & {"lr", "round", "epoch", "cohort", "fraction"})
             message = self.send(clients)
             download = real.x.nbytes + sum(v.nbytes for k, v in real.state.items() if f"state/{k}" in read)
+            self.algorithm.lockstep(self.server)
             require(
-                not held.replaced() and versions == [t._version for t in (self.server.x, *state.values())],
-                f"{self._name} changes the server in `correct` or `send`; only `init` and `update` may",
+                not held.replaced() and versions == [tensor._version for tensor in tensors],
+                f"{self._name} changes the server in `correct`, `send` or `lockstep`; "
+                "only `init` and `update` may",
             )
             self.update({name: value.mean(0) for name, value in message.items()})
         finally:
             self.server = real
-        return Traffic({name: value.shape[1:] for name, value in message.items()}, download, progress)
+        shapes = {name: value.shape[1:] for name, value in message.items()}
+        return Traffic(shapes, download, progress, "epoch" in read)
 
     def in_lockstep(self) -> bool:
         return bool(self.algorithm.lockstep(replace(self.server)))
+
+    @contextmanager
+    def _same_draws(self, hook: str) -> Iterator[None]:
+        """Each process runs its own copy of the server, and with unlike noise the copies would part."""
+        device, seed = self.server.x.device, derive(self._seed, hook, self.server.round)
+        gpus = [device.index] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed)
+            yield
 
 
 def blank_clients(x: Tensor) -> Clients:

@@ -10,6 +10,7 @@ Only `average` and `global_model` communicate, so a step that `GradScaler` skips
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,25 @@ from fedsim.errors import require
 from fedsim.hooks import Hooks, blank_clients
 from fedsim.models.catalog import refuse_synchronised
 from fedsim.settings import algorithms
-from fedsim.training.layout import STATISTICS, Layout, Rows, shift
+from fedsim.training.layout import KINDS, STATISTICS, Layout, Rows, shift
 from fedsim.training.optimizer import unit_steps
 
 __all__ = ["LocalSGD", "OverlapLocalSGD", "Wrapped", "wrap"]
+
+
+@dataclass
+class _Round:
+    """Where this rank stands in the round."""
+
+    number: int
+    began: int
+    """Calls of `average` before this round."""
+    lr: float
+    """Of the latest step."""
+    calls: int = 0
+    steps: int = 0
+    """Fewer than `calls` where `GradScaler` has skipped some."""
+    reach: float = 0.0
 
 
 class Wrapped(torch.optim.Optimizer):
@@ -45,10 +61,12 @@ class Wrapped(torch.optim.Optimizer):
         samples: int | None = None,
         keep_momentum: bool | None = None,
         steps_per_epoch: float | None = None,
+        seed: int = 0,
     ) -> None:
         require(dist.is_initialized(), "call torch.distributed.init_process_group first, under torchrun")
         require(isinstance(tau, int) and tau >= 1, f"tau must be a whole number from 1, not {tau!r}")
         require(samples is None or samples > 0, f"samples must be above 0, not {samples}")
+        require(not isinstance(optimizer, Wrapped), "this optimizer is wrapped already")
         refuse_synchronised(model)
         kind = algorithms.find(type(algorithm) if isinstance(algorithm, Algorithm) else algorithm)[1]
         self.algorithm = algorithm if isinstance(algorithm, Algorithm) else kind()
@@ -65,7 +83,10 @@ class Wrapped(torch.optim.Optimizer):
         self._layout = layout = Layout(model, self.algorithm.personal)
         self._local, self._global = layout.read(), layout.read()
         self._parts, self._shared = layout.parts(self._local), layout.parts(self._global)
-        self._hooks = Hooks(self.algorithm, self._shared["weights"][0], channel.size)
+        self._hooks = Hooks(self.algorithm, self._shared["weights"][0], channel.size, seed)
+        self._restart(("weights",))
+        layout.write(self._local)
+        self._check_weights()
         traffic = self._hooks.rehearse()
         self._shapes = traffic.shapes
         require(
@@ -74,9 +95,11 @@ class Wrapped(torch.optim.Optimizer):
         self._grad = torch.zeros_like(self._local["weights"])
         self._client = blank_clients(self._parts["weights"])
         self._client.grad, self._client.state = self._grad[:, : self._client.x.shape[1]], self._hooks.initial
-        weight = self._grad.new_tensor([samples or 1])
+        weight = self._grad.new_tensor([samples or 1], dtype=torch.float64)
         self._share = float(weight / channel.sum(weight.clone()))
-        self._progress = {"calls": 0, "steps": 0, "round": 0, "reach": 0.0, "lr": 0.0, "sent_lr": 0.0}
+        # Clients that keep their own models keep their own statistics too.
+        self._travelling = [] if kind.overlap else [name for name in STATISTICS if name in self._shared]
+        self._round = _Round(0, 0, float(self.param_groups[0]["lr"]))
         self._in_flight: Tensor | None = None
         self._work: dist.Work | None = None
         self._deferred: tuple[list[float], list[bool]] | None = None
@@ -87,26 +110,25 @@ class Wrapped(torch.optim.Optimizer):
         """Take a local step. In lockstep (`sync`) the weights move in `average`, with the mean gradient."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        progress, group, slots = self._progress, self.param_groups[0], self._layout.slots["weights"]
+        now, group, slots = self._round, self.param_groups[0], self._layout.slots["weights"]
+        now.lr = self._hooks.server.lr = float(group["lr"])
         self._check_reach()
-        progress["lr"] = self._hooks.server.lr = float(group["lr"])
-        unit = unit_steps(np.array(progress["steps"]), group.get("momentum", 0), group.get("nesterov", False))
-        progress["reach"] += progress["lr"] * float(unit)
-        progress["steps"] += 1
+        unit = unit_steps(np.array(now.steps), group.get("momentum", 0), group.get("nesterov", False))
+        now.reach += now.lr * float(unit)
+        now.steps += 1
         corrects = self.algorithm.overrides("correct")
         if corrects or self._lockstep:
-            for slot in slots:
-                grad = slot.get().grad
-                slot.view(self._grad).zero_() if grad is None else slot.view(self._grad).copy_(
-                    grad.to_dense()
-                )
+            self._grad.zero_()
+            used = [slot for slot in slots if slot.get().grad is not None]
+            for slot in used:
+                slot.view(self._grad).copy_(slot.get().grad.to_dense())
         if corrects:
             self._layout.read(self._local, ("weights",))
-            self._client.lr.fill_(progress["lr"])
+            self._client.lr.fill_(now.lr)
             self._hooks.correct(self._client)
             self._layout.write(self._local, ("weights",))
-            for slot in (slot for slot in slots if slot.get().grad is not None):
-                slot.get().grad.copy_(slot.view(self._grad)[0])
+            for slot in used:
+                slot.get().grad = slot.get().grad.to_dense().copy_(slot.view(self._grad)[0])
         if self._lockstep:
             require(not self._deferred, "call average() after every step()")
             rates = [float(group["lr"]) for group in self.param_groups]
@@ -118,18 +140,18 @@ class Wrapped(torch.optim.Optimizer):
     @torch.no_grad()
     def average(self, now: bool = False) -> None:
         """Call it after each step, equally often on every rank. Each tau-th call, or `now`, ends a round."""
-        progress = self._progress
-        progress["calls"] += 1
-        progress["in_round"] = progress.get("in_round", 0) + 1
+        current = self._round
+        current.calls += 1
         if self._lockstep:
             self._step_together()
-        if not now and progress["in_round"] < self._tau:
+        if not now and current.calls < self._tau:
             return
+        self._check_weights()
         if not self._lockstep:
             self._exchange()
         if not self._keeps:
             self.state.clear()
-        progress.update(in_round=0, steps=0, reach=0.0, round=progress["round"] + 1, began=progress["calls"])
+        self._round = _Round(current.number + 1, current.began + current.calls, current.lr)
         self._begin_round()
 
     @contextmanager
@@ -138,13 +160,12 @@ class Wrapped(torch.optim.Optimizer):
         self._wait()
         own = self._layout.read()
         rows = {kind: row.clone() for kind, row in own.items()}
-        for kind, part in self._layout.parts(rows).items():
-            if kind in ("weights", *STATISTICS) and not self.algorithm.overlap:
-                part.copy_(self._shared[kind])
-            elif kind in ("weights", *STATISTICS):
-                part.copy_(self._shared[kind])
-                change = (self._layout.parts(own)[kind] - part).to(self._grad.dtype) * self._share
-                shift([part], self._channel.sum(change.flatten()))
+        parts = self._layout.parts(rows)
+        for kind in (kind for kind in KINDS if kind in parts):
+            change = (parts[kind] - self._shared[kind]).to(self._grad.dtype) * self._share
+            parts[kind].copy_(self._shared[kind])
+            if self.algorithm.overlap:
+                shift([parts[kind]], self._channel.sum(change.flatten()))
         self._layout.write(rows)
         try:
             yield
@@ -152,30 +173,48 @@ class Wrapped(torch.optim.Optimizer):
             self._layout.write(own)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state, with the algorithm's. Each rank saves its own, beside its own model's."""
+        """This rank's state, with the algorithm's. Each rank saves its own.
+
+        It holds this rank's weights too: a model that is loaded before `wrap` loses them to the broadcast.
+        """
         self._wait()
-        own = {"tensors": self._tensors(), "progress": dict(self._progress), "in_flight": self._in_flight}
+        self._layout.read(self._local)
+        own = {"tensors": self._tensors(), "round": asdict(self._round), "in_flight": self._in_flight}
         return self._inner.state_dict() | {"fedsim": tree_map_only(Tensor, Tensor.clone, own)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._wait()
-        own = state_dict["fedsim"]
+        own = state_dict.get("fedsim", {"tensors": None})
+        require(
+            _shapes(own["tensors"]) == _shapes(self._tensors()),
+            "this state was not saved by a fedsim optimizer with the same model and algorithm",
+        )
         self._inner.load_state_dict({key: value for key, value in state_dict.items() if key != "fedsim"})
         self.param_groups, self.state = self._inner.param_groups, self._inner.state
         for tensor, saved in zip(tree_leaves(self._tensors()), tree_leaves(own["tensors"]), strict=True):
             tensor.copy_(saved)
-        self._progress, flying = dict(own["progress"]), own["in_flight"]
+        self._layout.write(self._local)
+        self._round, flying = _Round(**own["round"]), own["in_flight"]
         self._in_flight = None if flying is None else flying.to(self._grad.device, copy=True)
         self._begin_round()
 
     def _tensors(self) -> list[Rows]:
-        return [self._global, self._hooks.server.state, self._client.state]
+        return [self._local, self._global, self._hooks.server.state, self._client.state]
 
     def _begin_round(self) -> None:
-        server, progress = self._hooks.server, self._progress
-        server.round, server.cohort = int(progress["round"]), self._channel.size
-        server.epoch = progress.get("began", 0) / (self._steps_per_epoch or float("inf"))
+        server = self._hooks.server
+        server.round, server.cohort = self._round.number, self._channel.size
+        server.epoch = self._round.began / (self._steps_per_epoch or float("inf"))
+        server.lr = self._round.lr
         self._lockstep = self._hooks.in_lockstep()
+
+    def _check_weights(self) -> None:
+        averaged = {id(slot.get()) for slot in self._layout.slots["weights"]}
+        require(
+            all(id(w) in averaged for group in self.param_groups for w in group["params"] if w.requires_grad),
+            "the optimizer trains weights that would never be averaged: they are outside the model, or were "
+            "frozen or absent when it was wrapped. Put them in the model, and wrap again",
+        )
 
     def _check_reach(self) -> None:
         if self.algorithm.needs_reach:
@@ -190,17 +229,18 @@ class Wrapped(torch.optim.Optimizer):
             )
 
     def _exchange(self) -> None:
-        server, progress = self._hooks.server, self._progress
+        rate = self._round.lr
         self._layout.read(self._local)
-        self._client.lr.fill_(progress["lr"])
+        self._client.lr.fill_(rate)
         # A rank whose steps were all skipped has not moved, and 0 / 0 must not reach the others.
-        self._client.reach.fill_(progress["reach"] or 1.0)
-        if self._wait() is not None:
-            server.lr = progress["sent_lr"]
+        self._client.reach.fill_(self._round.reach or 1.0)
+        if self._in_flight is not None:
             self._update()
-        server.lr = progress["sent_lr"] = progress["lr"]
+        self._hooks.server.lr = rate
         message = self._hooks.send(self._client)
-        self._in_flight = self._pack([message[name] for name in self._shapes])
+        # The rate travels too. A rank that skipped a step has an older one, and all servers must agree.
+        entries = [*(message[name] for name in self._shapes), self._grad.new_full((1,), rate)]
+        self._in_flight = self._pack(entries)
         self._work = self._channel.start_sum(self._in_flight)
         if not self.algorithm.overlap:
             self._update()
@@ -215,8 +255,7 @@ class Wrapped(torch.optim.Optimizer):
             self._grad.zero_()
         counts = self._grad.new_tensor([bool(self._deferred), *used])
         flat = self._channel.sum(self._pack([self._grad, counts]))
-        grad, counts, statistics = flat.split([self._grad.numel(), len(counts), self._statistics_length()])
-        shift(self._statistics(), statistics)
+        grad, counts = self._unpack(flat, [self._grad.numel(), len(counts)])
         self._restart(STATISTICS)
         self._layout.write(self._local, STATISTICS)
         stepped, *wanted = counts.tolist()
@@ -239,20 +278,17 @@ class Wrapped(torch.optim.Optimizer):
         for group, rate in zip(self.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    def _statistics(self) -> list[Tensor]:
-        """The global model's buffers that travel with a message."""
-        return [] if self.algorithm.overlap else [self._shared[k] for k in STATISTICS if k in self._shared]
-
-    def _statistics_length(self) -> int:
-        return sum(row.numel() for row in self._statistics())
-
     def _pack(self, entries: list[Tensor]) -> Tensor:
         """One new buffer, which local steps do not touch, with this rank's share of the mean."""
-        kinds = [kind for kind in STATISTICS if kind in self._shared and not self.algorithm.overlap]
-        changes = [self._parts[kind] - self._shared[kind] for kind in kinds]
-        return torch.cat([part.flatten().to(self._grad.dtype) for part in entries + changes]).mul_(
-            self._share
-        )
+        changes = [self._parts[kind] - self._shared[kind] for kind in self._travelling]
+        flat = torch.cat([part.flatten().to(self._grad.dtype) for part in entries + changes])
+        return flat.mul_(self._share)
+
+    def _unpack(self, flat: Tensor, lengths: list[int]) -> list[Tensor]:
+        """Move the global statistics by their mean change, and return the mean of each entry."""
+        *entries, changes = flat.split([*lengths, len(flat) - sum(lengths)])
+        shift([self._shared[kind] for kind in self._travelling], changes)
+        return entries
 
     def _wait(self) -> Tensor | None:
         if self._work:
@@ -263,14 +299,17 @@ class Wrapped(torch.optim.Optimizer):
     def _update(self) -> None:
         flat, self._in_flight = self._wait(), None
         assert flat is not None
-        lengths = [shape.numel() for shape in self._shapes.values()]
-        *entries, statistics = flat.split([*lengths, self._statistics_length()])
-        shift(self._statistics(), statistics)
+        *entries, rate = self._unpack(flat, [*(shape.numel() for shape in self._shapes.values()), 1])
+        self._hooks.server.lr = float(rate)
         self._hooks.update({k: e.view(s) for (k, s), e in zip(self._shapes.items(), entries, strict=True)})
 
     def _restart(self, kinds: tuple[str, ...]) -> None:
         for kind in self._shared.keys() & kinds:
             self._parts[kind].copy_(self._shared[kind])
+
+
+def _shapes(tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), tree)
 
 
 def wrap(
@@ -284,7 +323,8 @@ def wrap(
 
     Every rank must call it, with the model on its device; rank 0's weights are broadcast. The options:
     `samples` weights this rank in the mean (default: all alike); `keep_momentum` overrides whether the
-    optimizer's state outlives a round; `steps_per_epoch` serves algorithms that count epochs.
+    optimizer's state outlives a round; `steps_per_epoch` serves algorithms that count epochs;
+    `seed` decides what the algorithm's `init` and `update` draw, and must be the same on every rank.
     """
     return Wrapped(model, optimizer, algorithm, tau, **options)
 

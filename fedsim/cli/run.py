@@ -1,9 +1,8 @@
 """`fedsim run`."""
 
-import sys
-
 from fedsim import api, usercode
 from fedsim.cli import flags
+from fedsim.complaints import complain
 from fedsim.settings import algorithms
 from fedsim.settings.run import DEFAULT_ALGORITHM, GROUPS
 from fedsim.settings.sources import read_flags
@@ -25,13 +24,13 @@ def main(argv: list[str]) -> int:
         return 0
     outcome = api.start(given)
     if outcome.message:
-        print(f"fedsim: {outcome.message}", file=sys.stderr)
+        complain(outcome.message)
     return _STATUS[outcome.status]
 
 
 def _help(spec: str) -> str:
     name, algorithm = algorithms.find(spec)
-    defaults = {key: value for layer in algorithms.defaults_of(algorithm) for key, value in layer.items()}
+    defaults = algorithms.merged_defaults(algorithm)
     own = flags.describe(algorithm) or "  It has none."
     sections = [f"{group.__doc__}:\n{flags.describe(group, defaults)}" for group in GROUPS.values()]
     heading = f"Flags of {usercode.describe(name)} (--algo NAME --help shows another's):"

@@ -1,8 +1,10 @@
 """Finding an algorithm's class from its name or its place."""
 
+import difflib
 import importlib
+import inspect
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,10 @@ from fedsim.algorithm import Algorithm
 from fedsim.errors import BadInput, require
 from fedsim.names import choose, fold
 from fedsim.settings.fields import types_of
+from fedsim.settings.sources import key_of
 
 _SHIPPED = Path(__file__).parent.parent / "algorithms"
+_HOOKS = ("validate", "init", "correct", "send", "update", "lockstep", "personal")
 
 
 def files() -> dict[str, Path]:
@@ -62,6 +66,10 @@ def defaults_of(algorithm: type[Algorithm]) -> list[dict[str, object]]:
     return [dict(vars(parent).get("defaults", {})) for parent in reversed(algorithm.__mro__)]
 
 
+def merged_defaults(algorithm: type[Algorithm]) -> dict[str, object]:
+    return {key_of(key): value for layer in defaults_of(algorithm) for key, value in layer.items()}
+
+
 def _class_in(namespace: dict[str, Any], stem: str) -> type[Algorithm]:
     own = [
         value
@@ -82,4 +90,20 @@ def _as_dataclass(algorithm: type[Algorithm]) -> type[Algorithm]:
         if issubclass(parent, Algorithm) and "__dataclass_fields__" not in vars(parent):
             with usercode.blamed(f"cannot use {parent.__name__}"):
                 dataclass(frozen=True)(parent)
+    _refuse_slips(algorithm)
     return algorithm
+
+
+def _refuse_slips(algorithm: type[Algorithm]) -> None:
+    """Either of these would silently leave the user with another algorithm than the one they wrote."""
+    for name in {field.name for field in fields(algorithm)} & vars(Algorithm).keys():
+        raise BadInput(f"{algorithm.__name__}.{name} is not a flag; annotate it as a ClassVar, or not at all")
+    own = [parent for parent in algorithm.__mro__ if parent not in Algorithm.__mro__]
+    methods = {name: v for parent in own for name, v in vars(parent).items() if inspect.isfunction(v)}
+    used = {name for method in methods.values() for name in method.__code__.co_names}
+    unfilled = [hook for hook in _HOOKS if hook not in methods]
+    for name in methods.keys() - used:
+        for hook in [] if name[0] == "_" else difflib.get_close_matches(name, unfilled, 1, 0.8):
+            raise BadInput(
+                f"nothing calls {algorithm.__name__}.{name}. Did you mean {hook}? If not, start its name with _"
+            )

@@ -1,0 +1,1 @@
+"""`fedsim check`: the contract that every algorithm should pass."""

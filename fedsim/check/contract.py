@@ -1,0 +1,158 @@
+"""What an algorithm must promise. Each pair of runs differs in one thing, so a failure names its cause."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedsim import api
+from fedsim.check import own_loop, problem
+from fedsim.check.ranks import Ranks
+from fedsim.errors import BadInput, RunFailed
+from fedsim.results.run import Run
+from fedsim.runtime.job import set_up
+from fedsim.settings.run import resolve
+from fedsim.stages.settings import StageSettings
+
+CLIENTS = len(problem.SIZES)
+_ROUNDS, _LEARNING_ROUNDS, _LEAST_ACCURACY = 6, 20, 70.0
+_ROUNDING = 1e-7
+_STATE = "Keep all state in `clients.state` and `server.state`, not on the algorithm or in a global"
+_NOISE = "random numbers are repeatable only in `init` and `update`, and only torch's"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    promise: str
+    fault: str | None
+    """What broke, and the likely cause. None if the promise holds."""
+
+
+class Contract:
+    def __init__(self, given: Mapping[str, Any], scratch: Path, ranks: Ranks) -> None:
+        """`given` has `algo` and its flags; bad ones raise `BadInput`. There are `CLIENTS` `ranks`."""
+        self._scratch, self._ranks = scratch, ranks
+        problem.write_data(scratch / "data.npz")
+        # An algorithm's defaults may turn on compression or clipping, which a user's own loop lacks.
+        bare = vars(StageSettings()) | {"clip_grad": None, "client_dropout": 0.0}
+        common = bare | {
+            **given,
+            "dataset": scratch / "data.npz",
+            "partition": "natural",
+            "clients": CLIENTS,
+            "model": f"{problem.__name__}:model",
+            "batch_size": 8,
+            "schedule": "3 0.5",
+            "warmup_epochs": 0,
+            "eval_every": 100,
+            "device": "cpu",
+            "engine": "tuned",
+            "workers": 1,
+            "wave": 1,
+        }
+        self._long = common | {"tau": 4, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
+        settings = resolve(self._long)
+        cohort = CLIENTS if settings.algorithm.overlap else CLIENTS - 1
+        self._short = common | {"local_epochs": 1, "rounds": _ROUNDS, "cohort": cohort}
+        self._experiment = set_up(settings, scratch)
+
+    def verdicts(self) -> Iterator[Verdict]:
+        """One for each promise, as it is found. If the algorithm does not run, that is the only one."""
+        yield (first := _judge("it runs", self._runs))
+        if first.fault:
+            return
+        yield _judge("it learns", self._learns)
+        yield _judge("1 worker = several", self._workers)
+        yield _judge("waves = all at once", self._waves)
+        yield _judge("tuned engine = plain engine", self._engines)
+        yield _judge("simulator = fedsim.optim", self._own_loop)
+        yield _judge("resumed = uninterrupted", self._resumed)
+
+    @cached_property
+    def _baseline(self) -> Run:
+        return self._run("baseline", self._short)
+
+    @cached_property
+    def _trained(self) -> Run:
+        return self._run("trained", self._long)
+
+    def _runs(self) -> None:
+        _model(self._baseline)
+
+    def _learns(self) -> str | None:
+        accuracy = self._trained.columns()["test_acc"][-1]
+        if accuracy >= _LEAST_ACCURACY:
+            return None
+        return (
+            f"test accuracy is {accuracy:.0f}% after {_LEARNING_ROUNDS} rounds of an easy problem, "
+            f"where chance is {100 / problem.CLASSES:.0f}% and {_LEAST_ACCURACY:.0f}% passes.\n"
+            "Look at the sign and size of the step in `update`, or try another --lr."
+        )
+
+    def _workers(self) -> str | None:
+        return self._variant(
+            "workers", f"Each worker has its own copy of the algorithm. {_STATE}; {_NOISE}.", 3
+        )
+
+    def _waves(self) -> str | None:
+        cause = (
+            "A hook mixes the rows of different clients, or counts its calls. "
+            "Reduce along dimension 1 only, as in `norm(dim=1, keepdim=True)`."
+        )
+        return self._variant("wave", cause, CLIENTS)
+
+    def _engines(self) -> str | None:
+        return self._variant("engine", f"A hook magnifies rounding errors or is random; {_NOISE}.", "plain")
+
+    def _own_loop(self) -> str | None:
+        expected = _model(self._trained)
+        cause = f"{_STATE}. In `correct` read `clients.lr`, since a loop cannot foresee `server.lr`."
+        found = self._ranks.call(partial(own_loop.train, self._experiment))
+        faults = (_difference(model, expected, _ROUNDING, "in a user's own loop", cause) for model in found)
+        return next(filter(None, faults), None)
+
+    def _resumed(self) -> str | None:
+        half = self._run("resumed", self._short | {"rounds": _ROUNDS // 2})
+        whole = api.run(
+            resume=half.path, algo=self._short["algo"], rounds=_ROUNDS, workers=1, device="cpu", quiet=True
+        )
+        cause = f"The checkpoint misses something. {_STATE}; {_NOISE}."
+        return _difference(_model(whole), _model(self._baseline), 0, "after --resume", cause)
+
+    def _variant(self, key: str, cause: str, value: object) -> str | None:
+        found = _model(self._run(key, self._short | {key: value}))
+        return _difference(found, _model(self._baseline), _ROUNDING, f"with --{key} {value}", cause)
+
+    def _run(self, name: str, settings: dict[str, Any]) -> Run:
+        run = api.run(**settings, out=Path(tempfile.mkdtemp(dir=self._scratch)) / name, quiet=True)
+        _model(run)
+        return run
+
+
+def _judge(promise: str, test: Callable[[], str | None]) -> Verdict:
+    try:
+        return Verdict(promise, test())
+    except (BadInput, RunFailed) as error:
+        return Verdict(promise, str(error))
+
+
+def _model(run: Run) -> dict[str, torch.Tensor]:
+    if run.status != "done":
+        raise RunFailed(
+            f"the run {run.status}: {run.info.get('error')}.\nLook for a division by 0, or lower --lr."
+        )
+    return torch.load(run.path / "model.pt", weights_only=True)
+
+
+def _difference(
+    found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], limit: float, when: str, cause: str
+) -> str | None:
+    for key, value in found.items():
+        gap = float((value - expected[key]).abs().max() / expected[key].abs().max().clamp(min=1))
+        if not gap <= limit:
+            return f"the final model differs by {gap:.1e} {when}.\n{cause}"
+    return None

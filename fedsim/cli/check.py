@@ -1,0 +1,50 @@
+"""`fedsim check`."""
+
+import tempfile
+import textwrap
+from contextlib import closing
+from pathlib import Path
+
+from fedsim.errors import require
+from fedsim.runtime import children
+from fedsim.settings.fields import flag
+from fedsim.settings.run import TYPES, resolve
+from fedsim.settings.sources import read_flags, spell_out
+
+_OPEN = ("optimizer", "lr", "momentum", "nesterov", "weight_decay", "keep_momentum", "weighting", "seed")
+"""The check chooses every other setting."""
+_TAKES = f"the algorithm's own flags, and {', '.join(map(flag, _OPEN))}"
+_USAGE = f"""usage: fedsim check ALGO [FLAGS]
+
+Test an algorithm on a small generated problem: it learns; 1 worker = several; waves = all at once;
+tuned engine = plain engine; simulator = fedsim.optim; resumed = uninterrupted, bit for bit.
+The exit status is 1 if any of these fails.
+
+  ALGO     A name from `fedsim list`, file.py, file.py:Class or package.module:Class.
+{textwrap.fill(f"  FLAGS    Any of {_TAKES}.", 108, subsequent_indent=" " * 11, break_on_hyphens=False)}"""
+
+
+def main(argv: list[str]) -> int:
+    given = spell_out(read_flags(["--algo", *argv] if argv and not argv[0].startswith("-") else argv))
+    if given.keys() & {"h", "help"}:
+        print(_USAGE)
+        return 0
+    require("algo" in given, "name the algorithm to check, as in: fedsim check my.py:MyAlgo")
+    for key in given:
+        fixed = key.removeprefix("no_") in {*TYPES, "config", "resume"} - {*_OPEN}
+        require(not fixed, f"check chooses {flag(key)} itself; it takes {_TAKES}")
+    label = resolve(given).label
+    children.warm_up()
+    # These import torch, which --help and a refused flag do without.
+    from fedsim.check.contract import CLIENTS, Contract
+    from fedsim.check.ranks import Ranks
+
+    broken = 0
+    with tempfile.TemporaryDirectory(prefix="fedsim-") as scratch, closing(Ranks(CLIENTS)) as ranks:
+        for verdict in Contract(given, Path(scratch), ranks).verdicts():
+            print(f"{'FAILED' if verdict.fault else 'ok':<8}{verdict.promise}", flush=True)
+            for line in (verdict.fault or "").splitlines():
+                print(textwrap.fill(line, 108, initial_indent=" " * 8, subsequent_indent=" " * 8))
+            broken += bool(verdict.fault)
+    print(f"{label} {'breaks' if broken else 'keeps'} the contract.")
+    return 1 if broken else 0
