@@ -146,6 +146,6 @@ def _uniform(like: Tensor, seed: int) -> Tensor:
 def _largest(sizes: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` largest, NaN first. Finding the cut by value is far faster than `topk`."""
     cut = np.partition(sizes, -count)[-count]
-    places = np.flatnonzero(~(sizes < cut))
+    places = np.flatnonzero(np.isnan(sizes) if np.isnan(cut) else ~(sizes < cut))
     ties = np.flatnonzero(sizes[places] == cut)
     return np.delete(places, ties[: len(places) - count])[:count]

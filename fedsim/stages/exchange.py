@@ -36,13 +36,13 @@ class Exchange:
     def __init__(self, reducer: Reducer, uplink: Uplink, when: tuple[int, int], statistics: int) -> None:
         self._reducer, self._uplink, self._when = reducer, uplink, when
         self._sum = reducer.sum(uplink.length + statistics)
-        self._held: list[tuple[int, float, list[Tensor]]] = []
+        self._held: list[tuple[int, float, Tensor]] = []
 
     def add(self, clients: np.ndarray, shares: np.ndarray, message: Message, rows: Rows) -> None:
         flat = self._uplink.transmit(message, clients, rows, self._when)
         if self._uplink.settings.robust:
             for row, (client, share) in enumerate(zip(clients.tolist(), shares.tolist(), strict=True)):
-                self._held.append((client, share, [value[row].clone() for value in flat.values()]))
+                self._held.append((client, share, torch.cat([value[row] for value in flat.values()])))
             return
         factors = self._uplink.clip_factors(flat)
         for entry, value in flat.items():
@@ -56,38 +56,45 @@ class Exchange:
     def launch(self) -> None:
         if self._uplink.settings.robust:
             self._add_robust_share()
+        # One worker draws the noise for all: unlike GPUs draw unlike numbers from one seed.
+        if self._reducer.noise and self._reducer.group.rank == 0:
+            like, seed = self._reducer.like, derive(self._uplink.seed, "privacy", *self._when)
+            noise = like.new_empty(1, self._uplink.length)
+            noise.normal_(generator=torch.Generator(like.device).manual_seed(seed))
+            self._sum.add(noise, np.array([self._reducer.noise]))
         self._sum.launch()
 
     def result(self) -> Tensor:
-        """Call it once, after `launch`."""
-        flat = self._sum.result()
-        if self._reducer.noise:
-            seed = derive(self._uplink.seed, "privacy", *self._when)
-            noise = torch.empty_like(flat).normal_(generator=torch.Generator(flat.device).manual_seed(seed))
-            flat.add_(noise, alpha=self._reducer.noise)
-        return flat
+        """Call it after `launch`."""
+        return self._sum.result()
 
     def _add_robust_share(self) -> None:
         """Trade rows for columns, so that no worker holds all of the cohort's messages."""
-        group, length, like = self._reducer.group, self._uplink.length, self._reducer.like
+        group, length = self._reducer.group, self._uplink.length
         senders = group.everyones([(client, share) for client, share, _ in self._held])
         if not any(senders):
             return
         # Where the columns are cut changes the rounding of distances, so an exact run does not cut them.
         workers = 1 if self._reducer.exact else group.size
         edges = [length * min(rank, workers) // workers for rank in range(group.size + 1)]
-        widths = np.diff(edges).tolist()
-        pieces = [
-            (parts[0] if len(parts) == 1 else torch.cat(parts)).split(widths) for *_, parts in self._held
-        ]
-        outgoing = torch.cat([like[:0], *(piece[rank] for rank in range(group.size) for piece in pieces)])
-        sent, width = [len(pieces) * width for width in widths], widths[group.rank]
-        self._held, pieces = [], []
-        incoming = group.swap(outgoing, sent, [len(theirs) * width for theirs in senders])
-        del outgoing
+        rows = self._trade(np.diff(edges).tolist(), [len(theirs) for theirs in senders])
         clients, shares = np.array([sender for theirs in senders for sender in theirs]).T
-        rows = incoming.view(len(clients), width)
-        if self._reducer.exact:
-            rows, shares = rows[clients.argsort().tolist()], shares[clients.argsort()]
-        share = robust.combine(self._uplink.settings.aggregate, rows, shares, group.sum)
+        # Ties go by the order of the rows, which therefore must not follow the placement.
+        order = clients.argsort()
+        share = robust.combine(
+            self._uplink.settings.aggregate, [rows[place] for place in order], shares[order], group.sum
+        )
         self._sum.add(share[None], np.ones(1), edges[group.rank])
+
+    def _trade(self, widths: list[int], counts: list[int]) -> list[Tensor]:
+        """This worker's columns of each worker's `counts` messages. Its own stay where they are."""
+        group, width = self._reducer.group, widths[self._reducer.group.rank]
+        pieces, self._held = [row.split(widths) for *_, row in self._held], []
+        travels = [rank != group.rank for rank in range(group.size)]
+        outgoing = [piece[rank] for rank in range(group.size) if travels[rank] for piece in pieces]
+        sent = [len(pieces) * theirs * away for theirs, away in zip(widths, travels, strict=True)]
+        received = [count * width * away for count, away in zip(counts, travels, strict=True)]
+        incoming = group.swap(torch.cat([self._reducer.like[:0], *outgoing]), sent, received)
+        rows = list(incoming.view(sum(counts) - len(pieces), width))
+        before = sum(counts[: group.rank])
+        return [*rows[:before], *(piece[group.rank] for piece in pieces), *rows[before:]]

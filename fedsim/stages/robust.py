@@ -1,53 +1,92 @@
 """Aggregation rules that bound what a few clients can do. Each worker serves a share of the columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.stages.settings import parse
+from fedsim.stages.settings import parse, whole_clients
 
-_CPU_COLUMNS = 4096
+_CPU_COLUMNS = 8192
 """Columns that are worked on together stay in the cache."""
+_MOST_FOR_NETWORK = 128
+"""A sorting network's work for each value grows with the number of rows."""
 
 
-def combine(spec: str, rows: Tensor, shares: np.ndarray, total: Callable[[Tensor], Tensor]) -> Tensor:
-    """The rule's answer for these [cohort, columns]. `total` sums a tensor over the workers."""
+def combine(spec: str, rows: list[Tensor], shares: np.ndarray, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The rule's answer for the cohort's rows. `total` sums a tensor over the workers."""
     kind, fraction = parse(spec)
-    count, cut = len(rows), int(fraction * len(rows) + 1e-9)
-    blocks = rows.split(_CPU_COLUMNS if rows.is_cpu else 2**20, 1)
+    count, cut = len(rows), whole_clients(fraction, len(rows))
     if kind == "median":
         # Unweighted, since a client that claims half of the samples would otherwise be the median.
-        return torch.cat([_trimmed(block, (count - 1) // 2, np.ones(count)) for block in blocks])
+        return torch.cat([_trimmed(block, (count - 1) // 2, np.ones(count)) for block in _blocks(rows)])
     if kind == "trimmed":
-        return torch.cat([_trimmed(block, cut, shares) for block in blocks])
-    # Both remaining rules return a mixture of the rows, which their inner products decide.
-    products = total(torch.stack([block @ block.T for block in blocks]).sum(0, dtype=torch.float64))
-    gram = products.cpu().numpy()
-    mixture = _krum(gram, cut) if kind == "krum" else _geometric_median(gram)
-    return torch.as_tensor(mixture).to(rows) @ rows
+        return torch.cat([_trimmed(block, cut, shares) for block in _blocks(rows)])
+    # Both remaining rules mix the rows by their inner products. In float32 one huge message would
+    # overflow those, and the distances between close messages would cancel to rounding.
+    products = rows[0].new_zeros(count, count, dtype=torch.float64)
+    for block in map(Tensor.double, _blocks(rows)):
+        products.addmm_(block, block.T)
+    gram = total(products).cpu().numpy()
+    if kind == "krum":
+        return rows[_krum(gram, cut)]
+    median = torch.zeros_like(rows[0])
+    for row, weight in zip(rows, _geometric_median(gram).tolist(), strict=True):
+        median.add_(row, alpha=weight)
+    return median
+
+
+def _blocks(rows: list[Tensor]) -> Iterator[Tensor]:
+    """[cohort, columns] copies, one at a time."""
+    columns = _CPU_COLUMNS if rows[0].is_cpu else 2**20
+    return map(torch.stack, zip(*(row.split(columns) for row in rows), strict=True))
 
 
 def _trimmed(block: Tensor, cut: int, shares: np.ndarray) -> Tensor:
     """Drop the `cut` highest and lowest in each column, and take the weighted mean of the rest."""
     middle = slice(cut, len(block) - cut)
-    columns = block.T.contiguous()
     if np.ptp(shares) == 0:
-        # NumPy sorts short rows with vector instructions, and torch does not.
-        ordered = torch.from_numpy(np.sort(columns.numpy())) if block.is_cpu else columns.sort().values
-        return ordered[:, middle].mean(1)
-    order = torch.from_numpy(np.argsort(columns.numpy())) if block.is_cpu else columns.argsort()
-    weights = torch.as_tensor(shares).to(block)[order[:, middle]]
-    return torch.linalg.vecdot(columns.gather(1, order[:, middle]), weights) / weights.sum(1)
+        if block.is_cpu and len(block) <= _MOST_FOR_NETWORK:
+            return torch.from_numpy(np.stack(_sorted_by_network(block.numpy())[middle])).mean(0)
+        ordered = torch.from_numpy(np.sort(block.numpy(), 0)) if block.is_cpu else block.sort(0).values
+        return ordered[middle].mean(0)
+    order = torch.from_numpy(np.argsort(block.numpy(), 0)) if block.is_cpu else block.argsort(dim=0)
+    weights = torch.as_tensor(shares).to(block).take(order[middle])
+    return torch.linalg.vecdot(block.gather(0, order[middle]), weights, dim=0) / weights.sum(0)
 
 
-def _krum(gram: np.ndarray, faulty: int) -> np.ndarray:
+def _sorted_by_network(block: np.ndarray) -> list[np.ndarray]:
+    """Sort each column, overwriting `block`. Whole rows are compared at once, in vector instructions."""
+    rows, spare = list(block), np.empty_like(block[0])
+    for low, high in _comparisons(len(rows)):
+        np.minimum(rows[low], rows[high], out=spare)
+        np.maximum(rows[low], rows[high], out=rows[high])
+        rows[low], spare = spare, rows[low]
+    return rows
+
+
+@cache
+def _comparisons(count: int) -> list[tuple[int, int]]:
+    """Batcher's odd-even merge sort: put these pairs in order, in turn, and any `count` values are sorted."""
+    sizes = [2**power for power in range((count - 1).bit_length())]
+    return [
+        (low, low + gap)
+        for size in sizes
+        for gap in reversed(sizes[: size.bit_length()])
+        for start in range(gap % size, count - gap, 2 * gap)
+        for low in range(start, min(start + gap, count - gap))
+        if low // (2 * size) == (low + gap) // (2 * size)
+    ]
+
+
+def _krum(gram: np.ndarray, faulty: int) -> int:
     """Blanchard et al. (2017): the one row that is nearest to its n - faulty - 2 neighbours."""
     lengths = gram.diagonal()
     distances = np.sort(lengths[:, None] + lengths - 2 * gram)
     neighbours = max(1, len(gram) - faulty - 2)
-    return np.eye(len(gram))[distances[:, 1 : neighbours + 1].sum(1).argmin()]
+    return int(distances[:, 1 : neighbours + 1].sum(1).argmin())
 
 
 def _geometric_median(gram: np.ndarray) -> np.ndarray:
@@ -55,10 +94,11 @@ def _geometric_median(gram: np.ndarray) -> np.ndarray:
     lengths = gram.diagonal()
     floor = 1e-12 * np.median(lengths) + 1e-300
     mixture = np.full(len(gram), 1 / len(gram))
-    for _ in range(200):
+    for _ in range(1000):
         squared = lengths - 2 * gram @ mixture + mixture @ gram @ mixture
         pull = np.maximum(squared, floor) ** -0.5
         previous, mixture = mixture, pull / pull.sum()
-        if np.abs(mixture - previous).max() < 1e-9:
+        # Relative, since even a tiny share of a huge message is too much.
+        if np.allclose(mixture, previous, rtol=1e-8, atol=0):
             break
     return mixture

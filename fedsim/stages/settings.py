@@ -65,12 +65,33 @@ class StageSettings:
     def robust(self) -> bool:
         return self.aggregate != "mean"
 
+    def faulty_among(self, clients: int) -> int:
+        return round(self.faulty * clients)
+
+    def check_sizes(self, clients: int, cohort: int) -> None:
+        """Refuse a fraction that comes to no client, and so would silently do nothing."""
+        require(
+            not self.faulty or self.faulty_among(clients),
+            f"--faulty {self.faulty} of {clients} clients is none of them; raise it or --clients",
+        )
+        kind, fraction = parse(self.aggregate)
+        require(
+            kind != "trimmed" or not fraction or whole_clients(fraction, cohort),
+            f"--aggregate {self.aggregate} trims none of a round's {cohort} clients; "
+            "raise the fraction, or use more clients",
+        )
+
     def check_against(self, algorithm: Algorithm, name: str, weighting: str) -> None:
         """Refuse the combinations that would run but not mean what they claim."""
         require(
             not (algorithm.needs_mean and self.robust and self.aggregate != "trimmed:0"),
             f"{name}'s server tracks the sum of its clients' states, which --aggregate {self.aggregate} "
             "would corrupt; use the mean or another algorithm",
+        )
+        require(
+            not (algorithm.needs_mean and self.compress and not self.error_feedback),
+            f"{name}'s server tracks the sum of its clients' states, where the errors of --compress would "
+            "pile up; leave out --no-error-feedback",
         )
         if self.dp_clip is None:
             return
@@ -81,12 +102,22 @@ class StageSettings:
             f"{name}'s global model is built from weights that stay on the clients, which no noise covers; "
             "use an algorithm whose global model is the server's, such as fedavg",
         )
+        require(
+            not algorithm.needs_mean,
+            f"{name}'s server tracks the sum of its clients' states, which the clipping and the noise of "
+            "privacy would corrupt; use another algorithm, such as fedavg",
+        )
 
 
 def parse(spec: str) -> tuple[str, float]:
     """Split a checked `kind:number`."""
     kind, _, number = spec.partition(":")
     return kind, float(number or 0)
+
+
+def whole_clients(fraction: float, count: int) -> int:
+    """Rounded down, but 0.29 of 100 is 29."""
+    return int(fraction * count + 1e-9)
 
 
 def _spell(what: str, spec: str, kinds: dict[str, float | None]) -> str:

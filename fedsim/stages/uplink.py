@@ -20,7 +20,7 @@ from fedsim.training.layout import Layout, Rows
 
 def faulty_clients(settings: StageSettings, clients: int, seed: int) -> np.ndarray:
     """Whether each client misbehaves."""
-    return stream(seed, "faulty").permutation(clients) < round(settings.faulty * clients)
+    return stream(seed, "faulty").permutation(clients) < settings.faulty_among(clients)
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,9 @@ class Uplink:
         """[n, 1] what scales all of each client's entries, taken together, to the privacy bound."""
         if self.settings.dp_clip is None:
             return None
-        norms = torch.stack([value.norm(dim=1) for value in flat.values()], 1).norm(dim=1, keepdim=True)
-        return (self.settings.dp_clip / norms).clamp_(max=1)
+        # On a CPU `norm` comes out too low for long rows, which would let a message exceed the bound.
+        squares = torch.stack([value.square().sum(1, keepdim=True) for value in flat.values()]).sum(0)
+        return (self.settings.dp_clip / squares.sqrt()).clamp_(max=1)
 
     def unpack(self, flat: Tensor) -> Message:
         return {entry: flat[span].view(self.shapes[entry]) for entry, span in self.spans.items()}

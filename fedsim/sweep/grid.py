@@ -91,13 +91,14 @@ def expand(flags: Source, config: Source) -> list[Point]:
 def _points(grid: Lists) -> Iterator[Point]:
     keys = sorted((key for key in grid if len(grid[key]) > 1), key=lambda key: key == "seed")
     for values in product(*grid.values()):
-        given = dict(zip(grid, values, strict=True))
+        chosen = dict(zip(grid, values, strict=True))
+        given = {key: value for key, value in chosen.items() if value is not None}
         try:
             settings = resolve(given)
         except BadInput as error:
-            raise BadInput(f"{_label(given['algo'], {key: given[key] for key in keys})}: {error}") from error
+            raise BadInput(f"{_label(given['algo'], {key: chosen[key] for key in keys})}: {error}") from error
         flat = settings.flat()
-        yield Point(given, settings, {key: flat.get(key, given[key]) for key in keys})
+        yield Point(given, settings, {key: flat.get(key, chosen[key]) for key in keys})
 
 
 def _label(algo: str, swept: Values) -> str:
@@ -133,7 +134,7 @@ def _items(key: str, values: list[Any]) -> list[Any]:
 
 
 def _or_none(key: str, value: Any) -> Any:
-    """Neither TOML nor a shell has another way to put "left off" in a list."""
+    """Neither TOML nor a shell has another way to put "not given" in a list."""
     return None if key in TYPES and str(value).lower() == "none" else value
 
 
