@@ -1,4 +1,4 @@
-"""The rules for convolution and pooling. A kernel is chosen from shapes and the device, never from a timing."""
+"""The rules for convolution and pooling. Shapes and the device choose the kernel, never a timing."""
 
 from functools import partial
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.modules.utils import _pair
 
 from fedsim.training import thin, winograd
 from fedsim.training.stacked import Operand, Rule, Stacked, grouped, is_batch, rows_of, rule, ungrouped
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
 @rule(F.conv2d)

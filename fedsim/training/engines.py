@@ -37,6 +37,7 @@ class Engine(ABC):
                     view.data.copy_(self.unwrap(slot.get()).detach())
         return output.to(self.layout.dtype)
 
+    @torch.no_grad()
     def gradient(
         self, views: Views, inputs: Tensor, labels: Tensor, into: list[Tensor], descend: Tensor | None = None
     ) -> "Outcome":

@@ -11,7 +11,7 @@ from fedsim.training.batches import FLIP, LEFT, SAMPLE, TOP
 def upload(array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy to the device without making the host wait for the work that is queued there."""
     tensor = torch.as_tensor(array, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Inputs:

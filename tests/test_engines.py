@@ -1,0 +1,193 @@
+"""Local steps: the tuned engine against the plain one, and what a CUDA graph needs of a step."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import fedsim
+from fedsim.hooks import Hooks
+from fedsim.models.catalog import MODELS
+from fedsim.runtime.job import set_up
+from fedsim.runtime.kit import Kit
+from fedsim.settings import algorithms
+from fedsim.settings.run import resolve
+from fedsim.training import probe
+from fedsim.training.batches import FLIP, LEFT, SAMPLE, TOP, Batches
+from fedsim.training.engines import Plain, Tuned
+from fedsim.training.inputs import Inputs
+from fedsim.training.local import Trainer
+from fedsim.training.store import Store
+
+CPU = torch.device("cpu")
+
+
+def images(folder, side=16, sizes=(9, 6, 2)):
+    random, count = np.random.default_rng(0), sum(sizes)
+    x, y = random.integers(256, size=(count, side, side, 3), dtype=np.uint8), np.arange(count) % 3
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    np.savez(folder / "images.npz", x_train=x, y_train=y, x_test=x, y_test=y, client=owners)
+    return {"dataset": str(folder / "images.npz"), "partition": "natural", "augment": True}
+
+
+def small_net(shape, classes):
+    return nn.Sequential(
+        *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, bias=False), nn.BatchNorm2d(6)),
+        *(nn.Tanh(), nn.Flatten(), nn.LazyLinear(classes)),
+    )
+
+
+class Rig:
+    """Clients of unequal size, outside any worker."""
+
+    def __init__(self, folder, data=None, **settings):
+        settings = {"local_epochs": 1, "batch_size": 4, "lr": 0.01, "schedule": "constant"} | settings
+        self.experiment = experiment = set_up(resolve((data or images(folder)) | settings), folder)
+        self.kit = kit = Kit(experiment, CPU)
+        self.traits = probe.find_traits(kit.layout, kit.model, kit.samples, 3)
+        self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
+
+    def train(self, kind, wave, graphs=None, rounds=1, bf16=False):
+        """Every client's rows after its last round."""
+        kit, plan, found = self.kit, self.experiment.plan, []
+        parts = kit.optimizer, kit.hooks, kit.inputs, kit.template, (wave, int(plan.batch.max())), graphs
+        trainer = Trainer(kind(kit.layout, bf16), self.traits, *parts)
+        for clients in np.arange(plan.clients).reshape(-1, wave):
+            for number in range(rounds):
+                rates = plan.rates(number, plan.steps[clients])
+                rows = trainer.begin(rates)
+                Store(kit.template, kit.layout.device).load(clients.tolist(), rows.parts, kit.template)
+                with torch.no_grad():
+                    trainer.train(self.batches.draws(number, clients, trainer.width), rates, lambda: None)
+            found.append(
+                {key: part.clone() for key, part in rows.parts.items()} | {"scores": rows.scores.clone()}
+            )
+        return {key: torch.cat([rows[key] for rows in found]) for key in found[0]}
+
+    def assert_close(self, found, expected, tolerance):
+        for key, rows in expected.items():
+            moved = (rows - self.kit.template.get(key, 0)).double().norm()
+            assert (found[key] - rows).double().norm() <= tolerance * moved, key
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_tuned_equals_plain_for_every_model(tmp_path, model):
+    large = model.startswith(("res", "vgg", "wrn"))
+    # One step of a deep net: over several, ReLUs that flip by rounding part any two runs.
+    data = images(tmp_path, 8 if model == "wrn28-10" else 16, (4, 3)) if large else None
+    rig = Rig(tmp_path, data, model=model, algo="fedprox")
+    with probe.NoDropout():
+        tuned, plain = rig.train(Tuned, rig.experiment.plan.clients), rig.train(Plain, 1)
+    rig.assert_close(tuned, plain, 1e-2 if large else 1e-3)
+
+
+def tied(shape, classes):
+    square = nn.Linear(8, 8)
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(8), square, nn.Tanh(), square, nn.Linear(8, classes))
+
+
+class UsedDirectly(nn.Linear):
+    """Its weight gets one gradient as a dense layer's factors and another from autograd."""
+
+    def __init__(self, shape, classes):
+        super().__init__(int(np.prod(shape)), classes)
+
+    def forward(self, x):
+        return super().forward(x.flatten(1)) * self.weight.norm(dim=1)
+
+
+@pytest.mark.parametrize("model", [tied, UsedDirectly, "lenet"])
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_dense_layers_may_take_their_own_step(tmp_path, model, momentum):
+    rig = Rig(tmp_path, model=model, momentum=momentum, weight_decay=0, lr=0.1)
+    rig.assert_close(rig.train(Tuned, 3), rig.train(Plain, 1), 1e-4)
+
+
+@pytest.mark.parametrize("model", ["lenet", "cnn2", "cnn"])
+def test_bf16_follows_fp32_and_keeps_fp32_weights(tmp_path, model):
+    rig = Rig(tmp_path, images(tmp_path, sizes=(4, 4)), model=model, momentum=0, weight_decay=0)
+    assert probe.why_not_tuned(Plain(rig.kit.layout, True), rig.kit.model, rig.kit.samples, 3) is None
+    with probe.NoDropout():
+        rounded, exact = rig.train(Tuned, 2, bf16=True), rig.train(Plain, 1)
+    assert rounded["weights"].dtype == torch.float32
+    assert not torch.equal(rounded["weights"], exact["weights"])
+    rig.assert_close(rounded, exact, 0.3)
+
+
+@pytest.mark.parametrize("algo", algorithms.shipped())
+def test_tuned_equals_plain_for_every_algorithm(tmp_path, algo):
+    settings = {"algo": algo, "model": small_net, "local_epochs": 1, "batch_size": 4, "rounds": 3, "lr": 0.01}
+    settings |= images(tmp_path) | {"workers": 1, "precision": "fp32", "device": "cpu", "quiet": True}
+    runs = [fedsim.run(engine=engine, out=tmp_path / engine, **settings) for engine in ("tuned", "plain")]
+    assert [(run.info["engine"], run.info["wave"]) for run in runs] == [("tuned", 3), ("plain", 1)]
+    models = [torch.load(run.path / "model.pt", weights_only=True) for run in runs]
+    torch.testing.assert_close(*models, atol=2e-5, rtol=1e-4)
+
+
+class Tape(TorchDispatchMode):
+    """Replays a step as a CUDA graph does: the same operations on the same memory, and none of its Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.tapes, self.replays = {}, 0
+
+    def run(self, shape, step):
+        if shape not in self.tapes:
+            self.calls = self.tapes[shape] = []
+            with self:
+                return step()
+        self.replays += 1
+        for function, args, kwargs, outputs in self.tapes[shape]:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "the step reads a value back"
+        outputs = function(*args, **(kwargs or {}))
+        self.calls.append((function, args, kwargs or {}, outputs))
+        return outputs
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algo": "scaffold", "model": small_net, "clip_grad": 1},
+        {"algo": "diloco", "model": "mlp"},
+        {"algo": "fedavg", "model": "lenet", "momentum": 0, "weight_decay": 0},
+    ],
+)
+def test_a_recorded_step_serves_later_batches_and_rates(tmp_path, settings):
+    rig, tape = Rig(tmp_path, schedule="cosine", rounds=3, **settings), Tape()
+    rig.assert_close(rig.train(Tuned, 3, tape, rounds=3), rig.train(Tuned, 3, rounds=3), 1e-4)
+    assert tape.replays >= 6
+
+
+@pytest.mark.parametrize("model", ["cnn", "lenet", "cnn2", "resnet18-gn"])
+def test_a_step_off_the_cpu_reads_nothing_back_and_mixes_no_devices(tmp_path, model, monkeypatch):
+    """The meta device takes the paths that CUDA does, and holds no values that could be read."""
+    rig, meta = (
+        Rig(tmp_path, images(tmp_path, sizes=(4, 4)), model=model, algo="scaffold"),
+        torch.device("meta"),
+    )
+    kit, dataset = rig.kit, rig.experiment.dataset
+    kit.layout.device, kit.inputs = meta, Inputs(dataset, dataset.train, meta, torch.float32)
+    kit.hooks = Hooks(kit.algorithm, kit.hooks.server.x, 2)
+    server = kit.hooks.server
+    server.x, server.state["c"] = server.x.to(meta), server.state["c"].to(meta)
+    kit.template = {key: row.to(meta) for key, row in kit.template.items()}
+    monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: torch.enable_grad())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
+    assert rig.train(Tuned, 2)["weights"].device == meta
+
+
+def test_augmentation_is_a_crop_of_the_reflected_image_or_its_mirror(tmp_path):
+    rig = Rig(tmp_path, local_epochs=100, batch_size=9)
+    draws = rig.batches.draws(0, np.array([0]), 9).reshape(-1, 5)
+    assert [set(draws[:, column]) for column in (TOP, LEFT, FLIP)] == [set(range(9)), set(range(9)), {0, 1}]
+    padded = nn.functional.pad(rig.kit.inputs[:], (4,) * 4, mode="reflect")
+    for image, draw in zip(rig.kit.inputs.drawn(torch.tensor(draws)[None])[0], draws, strict=True):
+        whole = padded[draw[SAMPLE]].flip(2) if draw[FLIP] else padded[draw[SAMPLE]]
+        assert torch.equal(image, whole[:, draw[TOP] : draw[TOP] + 16, draw[LEFT] : draw[LEFT] + 16])

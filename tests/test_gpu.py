@@ -1,0 +1,72 @@
+"""`pytest -m gpu`: NCCL, CUDA against the CPU, CUDA graphs and bf16."""
+
+import pytest
+import torch
+from running import weights
+
+import fedsim
+
+pytestmark = pytest.mark.gpu
+
+SHORT = {"dataset": "synthetic", "train_samples": 600, "test_samples": 200, "model": "lenet", "augment": True}
+SHORT |= {"rounds": 4, "tau": 4, "batch_size": 16, "lr": 0.01, "precision": "fp32"}
+
+
+def run(folder, **changes):
+    changes = SHORT | changes
+    return fedsim.run(out=folder, **{key: value for key, value in changes.items() if value is not None})
+
+
+def assert_agree(found, expected):
+    torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-3, rtol=1e-3)
+    assert list(found.metrics.train_loss) == pytest.approx(list(expected.metrics.train_loss), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"algo": algo} for algo in ("sync", "localsgd", "overlap", "scaffold", "fedadam")),
+        {"algo": "fedbn", "model": "cnn", "lr": 0.001},
+        {"algo": "fednova", "partition": "quantity:0.5", "tau": None, "local_epochs": 1},
+        {"algo": "fedavg", "clients": 30, "cohort": 8, "momentum": 0, "weight_decay": 0},
+        {"algo": "fedavg", "compress": "lowrank:2", "aggregate": "median"},
+    ],
+    ids=str,
+)
+def test_one_nccl_rank_with_graphs_agrees_with_the_cpu(tmp_path, capsys, changes):
+    found = run(tmp_path / "cuda", device="cuda", workers=1, **changes)
+    assert (found.info["backend"], found.info["engine"]) == ("nccl", "tuned")
+    assert "without CUDA graphs" not in capsys.readouterr().out
+    assert_agree(found, run(tmp_path / "cpu", device="cpu", workers=1, engine="plain", **changes))
+
+
+@pytest.mark.parametrize("algo", ["localsgd", "overlap"])
+def test_two_nccl_ranks_agree_with_one(tmp_path, algo):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    two = run(tmp_path / "two", algo=algo, workers=2, backend="nccl")
+    assert [worker["device"] for worker in two.info["workers"]] == ["cuda:0", "cuda:1"]
+    assert_agree(two, run(tmp_path / "one", algo=algo, workers=1))
+
+
+def test_workers_that_share_a_gpu_use_gloo(tmp_path):
+    shared = run(tmp_path / "shared", workers=torch.cuda.device_count() + 1)
+    assert shared.info["backend"] == "gloo"
+    assert_agree(shared, run(tmp_path / "cpu", device="cpu"))
+
+
+@pytest.mark.parametrize("model", ["cnn", "cnn2"])
+def test_bf16_learns_as_fp32_does(tmp_path, model):
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+    length = {"model": model, "train_samples": None, "test_samples": None, "rounds": 200, "batch_size": 64}
+    rounded, exact = (run(tmp_path / name, precision=name, **length) for name in ("auto", "fp32"))
+    assert rounded.info["precision"] == "bf16"
+    assert rounded.metrics.test_acc.iloc[-1] > max(30, exact.metrics.test_acc.iloc[-1] - 5)
+
+
+def test_a_run_resumes_exactly_on_a_gpu(tmp_path):
+    settings = {"algo": "overlap", "model": "cnn2", "schedule": "constant", "workers": 1}
+    whole, part = run(tmp_path / "whole", **settings), run(tmp_path / "part", rounds=2, **settings)
+    fedsim.run(resume=part.path, rounds=4, workers=1)
+    assert torch.equal(weights(part.path), weights(whole.path))
