@@ -37,7 +37,7 @@ def describe(spec: Any) -> str:
         named = spec if hasattr(spec, "__name__") else type(spec)
         return f"{named.__module__}:{named.__name__}"
     source, _, name = spec.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else spec
+    return f"{Path(source).expanduser().resolve()}:{name}" if _is_file(source) else spec
 
 
 def load(spec: Any) -> Any:
@@ -47,11 +47,16 @@ def load(spec: Any) -> Any:
     require(not spec.endswith(".py"), f"name what to use from that file, as in {spec}:name")
     source, _, name = spec.rpartition(":")
     with blamed(f"cannot load {source}"):
-        module = load_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        module = load_file(Path(source)) if _is_file(source) else importlib.import_module(source)
     if not hasattr(module, name):
         defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        require(defined, f"{source} does not define {name}, or any other function or class")
         name = choose(f"name in {source}:", name, defined)
     return getattr(module, name)
+
+
+def _is_file(source: str) -> bool:
+    return source.lower().endswith(".py") or "/" in source
 
 
 def load_file(path: Path) -> types.ModuleType:

@@ -14,6 +14,20 @@ def frozen(shape, classes):
     return nn.Sequential(nn.Linear(shape[0], 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, classes))
 
 
+class FrozenNorm(nn.Sequential):
+    """As in fine-tuning: the statistics stay as they are."""
+
+    def __init__(self, shape, classes):
+        super().__init__(
+            nn.Linear(shape[0], 6), nn.BatchNorm1d(6).requires_grad_(False), nn.Linear(6, classes)
+        )
+
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval()
+        return self
+
+
 class Unused(nn.Module):
     def __init__(self, shape, classes):
         super().__init__()

@@ -41,18 +41,19 @@ def inputs_of(arrays, key):
 
 def fedavg(model, inputs, labels):
     for _ in range(FEDAVG["rounds"]):
-        mean = dict.fromkeys(model.state_dict(), 0)
+        start, mean = copy.deepcopy(model.state_dict()), dict.fromkeys(model.state_dict(), 0)
         for client in range(3):
-            local, mine = copy.deepcopy(model), torch.tensor(client == CLIENTS)
-            optimizer = torch.optim.SGD(local.parameters(), FEDAVG["lr"], weight_decay=FEDAVG["weight_decay"])
+            model.train().load_state_dict(start)
+            mine = torch.tensor(client == CLIENTS)
+            optimizer = torch.optim.SGD(model.parameters(), FEDAVG["lr"], weight_decay=FEDAVG["weight_decay"])
             for _ in range(FEDAVG["tau"]):
                 optimizer.zero_grad()
-                F.cross_entropy(local(inputs[mine]), labels[mine]).backward()
-                for weight in local.parameters():
+                F.cross_entropy(model(inputs[mine]), labels[mine]).backward()
+                for weight in model.parameters():
                     weight.grad = None if weight.grad is None else weight.grad.to_dense()
                 optimizer.step()
             mean = {
-                key: mean[key] + int(mine.sum()) * value.double() for key, value in local.state_dict().items()
+                key: mean[key] + int(mine.sum()) * value.double() for key, value in model.state_dict().items()
             }
         model.load_state_dict({key: value / len(CLIENTS) for key, value in mean.items()})
     return model
@@ -63,7 +64,16 @@ def fedavg(model, inputs, labels):
     [
         *(
             (name, FEATURES)
-            for name in ("tied", "frozen", "Unused", "Branching", "lazy", "double", "weight_normed")
+            for name in (
+                "tied",
+                "frozen",
+                "FrozenNorm",
+                "Unused",
+                "Branching",
+                "lazy",
+                "double",
+                "weight_normed",
+            )
         ),
         *((name, TOKENS) for name in ("embedding", "sparse_bag", "Recurrent", "transformer")),
         ("Viewing", IMAGES),

@@ -50,6 +50,7 @@ def test_neighbours_come_before_installed_modules(tmp_path):
             ":build",
             r"line 2: .*\n.*__main__",
         ),
+        ("x = 1", ":build", "does not define build"),
         (None, ":build", "no such file"),
     ],
 )

@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
 
 
 def _algorithms() -> str:
-    lines = []
+    lines: list[str] = []
     for name in algorithms.files():
         try:
             algorithm = algorithms.find(name)[1]

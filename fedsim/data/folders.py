@@ -131,7 +131,7 @@ def _decode(files: list[Path]) -> np.ndarray:
             image.draft(None, (max(size), max(size)))
             upright = Image.fromarray(pixels(ImageOps.exif_transpose(image)))
             fitted = upright if upright.size == size else ImageOps.fit(upright, size)
-            images[row] = np.atleast_3d(fitted).transpose(2, 0, 1)
+            images[row] = np.atleast_3d(np.asarray(fitted)).transpose(2, 0, 1)
     return images
 
 

@@ -23,7 +23,7 @@ _OTHER_SPELLINGS = {
 def read(path: Path) -> Arrays:
     how = f"save it with np.savez(path, {', '.join(f'{key}=...' for key in REQUIRED)})"
     try:
-        archive = np.lib.npyio.NpzFile(path, allow_pickle=False)
+        archive = np.lib.npyio.NpzFile(path, allow_pickle=False)  # type: ignore[arg-type]
     except zipfile.BadZipFile:
         raise BadInput(f"{path} is not a .npz file, or is cut short; {how}") from None
     except OSError as error:
