@@ -1,9 +1,11 @@
 """The `fedsim` command: it picks the subcommand, and turns errors into exit statuses."""
 
 import importlib
+import signal
 import sys
 
 import fedsim
+from fedsim.complaints import complain, discard_output
 from fedsim.errors import BadInput, RunFailed
 from fedsim.names import choose
 
@@ -18,7 +20,23 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        status = _dispatch(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+        sys.stdout.flush()
+        return status
+    except (BadInput, RunFailed) as error:
+        complain(str(error))
+        return 2 if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 130
+    except BrokenPipeError:
+        # As after `| head`.
+        discard_output()
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(command: str, *rest: str) -> int:
     if command in ("-h", "--help", "help"):
         print("usage: fedsim COMMAND [FLAGS]\n\nEach command takes --help.\n")
         print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
@@ -26,12 +44,5 @@ def main(argv: list[str] | None = None) -> int:
     if command == "--version":
         print(f"fedsim {fedsim.__version__}")
         return 0
-    try:
-        # Each command is imported only when chosen, so that none pays for another's libraries.
-        return importlib.import_module(f"fedsim.cli.{choose('command', command, COMMANDS)}").main(rest)
-    except (BadInput, RunFailed) as error:
-        print(f"fedsim: {error}", file=sys.stderr)
-        return 2 if isinstance(error, BadInput) else 1
-    except KeyboardInterrupt:
-        print("fedsim: interrupted", file=sys.stderr)
-        return 130
+    # Each command is imported only when chosen, so that none pays for another's libraries.
+    return importlib.import_module(f"fedsim.cli.{choose('command', command, COMMANDS)}").main([*rest])

@@ -9,7 +9,7 @@ import re
 import time
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from shlex import quote
 from typing import Any, Self
@@ -31,6 +31,7 @@ EXTRAS = ("client_acc", "client_acc_worst", "val_loss", "val_acc", "swa_acc", "e
 LOCK = ".lock"
 # Long enough to outlast a reader that is only asking whether the run is alive.
 _LOCK_WAIT = 0.25
+_TEMPORARY = re.compile(r"\.tmp-\d+-")
 
 Row = Mapping[str, Any]
 
@@ -68,7 +69,7 @@ class RunFolder:
                 not Path(name).is_absolute() and ".." not in Path(name).parts,
                 f"--name {name} points outside runs/; give a path with --out",
             )
-        folder = cls(Path(out).expanduser() if out else Path("runs", name or ""))
+        folder = cls(os.path.expanduser(out) if out else Path("runs", name or ""))
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
             if not out and not name:
@@ -88,14 +89,12 @@ class RunFolder:
     @classmethod
     def reopen(cls, path: str | Path) -> Self:
         """Claim the folder of an earlier run, to go on with it."""
-        folder = cls(Path(path).expanduser())
-        require(folder.path.exists(), f"no such folder: {folder.path}")
+        folder = cls(os.path.expanduser(path))
+        require(os.path.exists(folder.path), f"no such folder: {folder.path}")
         require(folder.is_run(), f"{folder.path} is not a run's folder, which has run.json and config.toml")
         folder.read_info()
         try:
             folder._take_lock()
-            for leftover in folder.path.glob(".tmp-*"):
-                leftover.unlink()
         except OSError as error:
             folder.release()
             raise BadInput(f"cannot write to {folder.path}: {error.strerror}; resume a copy of it") from error
@@ -189,6 +188,8 @@ class RunFolder:
         except Timeout:
             raise BadInput(f"another fedsim process is writing {self.path}; wait for it or stop it") from None
         self._lock = lock
+        for leftover in filter(_TEMPORARY.match, os.listdir(self.path)):
+            (self.path / leftover).unlink()
 
     def _require_empty(self) -> None:
         require(
@@ -196,10 +197,18 @@ class RunFolder:
             f"{self.path} already holds a run; go on with it by --resume {quote(str(self.path))}, "
             "or give another --out or --name",
         )
+        names = {name for name in os.listdir(self.path) if not _TEMPORARY.match(name)}
+        # A run that was killed before it wrote its config has left these two at most, and no work.
         require(
-            not set(os.listdir(self.path)) - {LOCK},
+            names <= ({LOCK, "run.json"} if LOCK in names and self._never_began() else {LOCK}),
             f"{self.path} is not empty, and holds no run to --resume; give another --out or --name",
         )
+
+    def _never_began(self) -> bool:
+        with suppress(BadInput):
+            info = self.read_info()
+            return "algo_flags" in info and not info.get("workers")
+        return False
 
 
 class Log:

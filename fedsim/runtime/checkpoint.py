@@ -3,11 +3,11 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from pickle import UnpicklingError
+from shlex import quote
 from typing import IO, Any, cast
 
-import torch
-
-from fedsim.errors import BadInput
+from fedsim.errors import BadInput, require
 from fedsim.results.folder import atomic
 
 LATEST, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
@@ -33,6 +33,8 @@ class _Hashing:
 
 def save(path: Path, value: Any, beat: Callable[[], None], keep_as: Path | None = None) -> None:
     """Write `value`. With `keep_as` it gets a checksum, and the file that it replaces moves there."""
+    import torch  # not above, since the parent checks files with this module and has no torch
+
     with atomic(path) as temporary:
         with temporary.open("wb") as file:
             hashing = _Hashing(file, beat)
@@ -48,20 +50,35 @@ def save(path: Path, value: Any, beat: Callable[[], None], keep_as: Path | None 
 
 def load(folder: Path, note: Callable[[str], None]) -> dict[str, Any] | None:
     """The newest checkpoint that is whole; None if the run never wrote one."""
+    import torch
+
+    if (path := newest(folder)) is None:
+        return None
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except UnpicklingError as error:
+        raise BadInput(f"{path} is not a fedsim checkpoint: it holds more than plain data") from error
+    require(isinstance(state, dict) and "history" in state, f"{path} is not a fedsim checkpoint")
+    if path.name == PREVIOUS and (folder / LATEST).exists():
+        note(f"{LATEST} is damaged; going on from the checkpoint before it")
+        # The next save would otherwise keep the damaged file in place of the good one.
+        (folder / LATEST).replace(folder / "checkpoint.damaged.pt")
+    return state
+
+
+def newest(folder: Path) -> Path | None:
+    """The file that `load` would read. Refuses a run that has results and nothing to go on from."""
     found = [path for path in (folder / LATEST, folder / PREVIOUS) if path.exists()]
-    for path in found:
-        if _is_whole(path):
-            try:
-                state = torch.load(path, map_location="cpu", weights_only=True)
-            except Exception as error:
-                raise BadInput(f"{path} is not a fedsim checkpoint: it holds more than plain data") from error
-            if path != found[0]:
-                note(f"{found[0].name} is damaged; going on from the checkpoint before it")
-                # The next save would otherwise keep the damaged file in place of the good one.
-                found[0].replace(folder / "checkpoint.damaged.pt")
-            return state
-    if found:
-        raise BadInput(f"every checkpoint in {folder} is damaged; start again with --config {folder}")
+    for path in filter(_is_whole, found):
+        return path
+    way_out = f"start a new run with --config {quote(str(folder))}"
+    require(not found, f"every checkpoint in {folder} is damaged; {way_out}")
+    # A run writes a checkpoint before its first round, so these rows would be lost by starting over.
+    metrics = folder / "metrics.csv"
+    require(
+        not metrics.exists() or metrics.read_bytes().count(b"\n") < 2,
+        f"{folder} has results but no {LATEST}; put it back, or {way_out}",
+    )
     return None
 
 

@@ -13,15 +13,16 @@ import threading
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import forkserver
-from multiprocessing.connection import Connection
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
 import psutil
 
-from fedsim.runtime.pulse import INTERVAL, Pulse, Sign
+from fedsim import usercode
+from fedsim.runtime.pulse import INTERVAL, STOP_SIGNALS, Pulse, Sign
 
 Task = Callable[[Pulse, Callable[[Any], None]], Any]
 """Runs in the child, with its pulse and a way to send events. Its result is the child's last word."""
@@ -38,24 +39,27 @@ class Result(NamedTuple):
     value: Any
 
 
-def warm_up() -> None:
-    """Start the server, which then imports torch while the caller does something else."""
-    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker"])
-    # Ctrl-C reaches the whole process group. The server inherits this, and stays quiet while it imports.
-    in_main = threading.current_thread() is threading.main_thread()
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+def warm_up(*more: str) -> None:
+    """Start the server if need be. It imports torch and `more` modules while the caller goes on."""
+    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker", *more])
+    # First, because starting it unblocks the signals below.
+    resource_tracker.ensure_running()
+    # Ctrl-C and a scheduler's SIGTERM reach every process. The server inherits this mask and outlasts
+    # them, and so does each child until it is ready to stop in good order.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         forkserver.ensure_running()
     finally:
-        if handler is not None:
-            signal.signal(signal.SIGINT, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Child:
     def __init__(self, task: Task, scratch: Path) -> None:
-        self.pipe, theirs = _CONTEXT.Pipe()
         # By value, so that classes from a notebook or a script arrive without running that script again.
-        arguments = theirs, cloudpickle.dumps(task), dict(os.environ), scratch
+        with usercode.blamed("the algorithm, model or data function cannot be sent to a worker"):
+            packed = cloudpickle.dumps(task)
+        self.pipe, theirs = _CONTEXT.Pipe()
+        arguments = theirs, packed, dict(os.environ), scratch
         self._process = _CONTEXT.Process(target=_live, args=arguments, name="fedsim")
         with _STARTING:
             main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
@@ -77,23 +81,28 @@ class Child:
             return None
 
     def cause_of_death(self) -> str:
-        self._process.join(1)
-        code = self._process.exitcode
+        code = self._exit_code(1)
         if code is None or code >= 0:
             return f"exited with status {code} and no error"
         hint = "; the system does that when memory runs out" if code == -signal.SIGKILL else ""
         return f"was killed by {signal.Signals(-code).name}{hint}"
 
     def end(self) -> None:
-        # The pipe tells whether the process is still ours even after a signal has killed the server.
+        # The pipe tells whether the process is still ours even if something has killed the server.
         with suppress(psutil.Error):
             while self.pipe.poll():
                 if self.receive() is None:
                     break
             else:
                 psutil.Process(self._process.pid).kill()
-        self._process.join(5)
+        self._exit_code(5)
         self.pipe.close()
+
+    def _exit_code(self, patience: float) -> int | None:
+        wait([self._process.sentinel], patience)
+        # Starting any child reads the others' codes, and of two threads that read one, one gets nonsense.
+        with _STARTING:
+            return self._process.exitcode
 
 
 def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: Path) -> None:
@@ -113,15 +122,17 @@ def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: P
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(1)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: setattr(pulse, "stop", True))
+    for number in STOP_SIGNALS:
+        signal.signal(number, pulse.ask_to_stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # The server's environment is as old as the first run of this parent.
     os.environ.clear()
     os.environ.update(environment)
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
     result = cloudpickle.loads(task)(pulse, send)
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     send(Result(result))
     # Leaving now would break the others' collectives, whose errors would hide the real one.
     listener.join()

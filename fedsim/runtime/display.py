@@ -1,15 +1,15 @@
 """What a run prints: where its clients are, one progress bar or plain lines, and a summary."""
 
-import os
+import math
 import sys
 import time
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from fedsim.complaints import discard_output
 from fedsim.runtime import events
 from fedsim.runtime.job import Job
 
@@ -35,16 +35,14 @@ class Display:
                 self._notes.append(text)
             case events.Note(text):
                 self._print(text)
-            case events.Progress(number, samples, loss, accuracy):
-                self._advance(number, samples, f"loss {loss:.3f}, train {accuracy:.1f}%", always=False)
+            # A round that is evaluated is shown then, with its own test accuracy.
+            case events.Progress(number, samples, loss, accuracy) if not self._job.experiment.is_logged(
+                number
+            ):
+                self._advance(number, samples, loss, accuracy, always=False)
             case events.Evaluated(row):
                 self._row = row
-                train = (
-                    f"loss {row['train_loss']:.3f}, train {row['train_acc']:.1f}%"
-                    if row["train_loss"]
-                    else ""
-                )
-                self._advance(row["round"], row["samples"], train or "no loss", always=True)
+                self._advance(row["round"], row["samples"], row["train_loss"], row["train_acc"], always=True)
             case events.Ended(status="done"):
                 self.close()
                 self._summarise()
@@ -57,8 +55,9 @@ class Display:
         experiment, findings = self._job.experiment, self._job.findings
         values, plan, workers = experiment.settings.flat(), experiment.plan, event.workers
         self._print(
-            f"{experiment.settings.label}: {_count(plan.clients, 'client')} on {_count(len(workers), 'worker')} "
-            f"over {findings.placement.backend}; {event.engine} engine, {event.precision}"
+            f"{experiment.settings.label}: {_count(plan.clients, 'client')} "
+            f"on {_count(len(workers), 'worker')} over {findings.placement.backend}; "
+            f"{event.engine} engine, {event.precision}"
         )
         hosts = len({worker["host"] for worker in workers}) > 1
         for worker in workers:
@@ -84,11 +83,14 @@ class Display:
                 total=plan.rounds, initial=event.round, bar_format=layout, file=sys.stdout, dynamic_ncols=True
             )
 
-    def _advance(self, number: int, samples: int, train: str, always: bool) -> None:
+    def _advance(self, number: int, samples: int, loss: float | None, accuracy: float, always: bool) -> None:
+        # There is none before the first worker has had a client, or when all clients dropped out.
+        train = "no loss" if loss is None or math.isnan(loss) else f"loss {loss:.3f}, train {accuracy:.1f}%"
         elapsed = time.monotonic() - self._began
         left = elapsed / max(1, number - self._origin[0]) * (self._rounds - number)
         test = f", test {self._row['test_acc']:.2f}%" if self._row else ""
-        text = f"{train}{test}, {(samples - self._origin[1]) / elapsed:,.0f}/s, {tqdm.format_interval(left)} left"
+        speed = (samples - self._origin[1]) / elapsed
+        text = f"{train}{test}, {speed:,.0f}/s, {tqdm.format_interval(left)} left"
         if self._bar is not None:
             self._bar.n = number
             self._bar.set_description_str(text)
@@ -101,11 +103,12 @@ class Display:
             names = {"val_acc": "validation", "swa_acc": "SWA", "client_acc_worst": "worst tenth of clients"}
             more = [f"{name} {row[key]:.2f}%" for key, name in names.items() if row.get(key) is not None]
             more += [f"epsilon {row['epsilon']:.3g}"] if "epsilon" in row else []
-            self._print(f"Done: test accuracy {row['test_acc']:.2f}% ({', '.join(more)})")
+            self._print(f"Done: test accuracy {row['test_acc']:.2f}%" + f" ({', '.join(more)})" * bool(more))
             sent, received = (tqdm.format_sizeof(row[key], "B") for key in ("bytes_up", "bytes_down"))
             self._print(
-                f"  {row['epoch']:.3g} epochs in {row['wall_s']:,.1f} s, {row['samples'] / row['wall_s']:,.0f} "
-                f"samples/s; {sent} up, {received} down, {row['sim_s']:,.1f} simulated s"
+                f"  {row['epoch']:.3g} epochs in {row['wall_s']:,.1f} s, "
+                f"{row['samples'] / row['wall_s']:,.0f} samples/s; "
+                f"{sent} up, {received} down, {row['sim_s']:,.1f} simulated s"
             )
         self._print(f"  The results are in {self._folder}" if row else f"{self._folder} is already done")
 
@@ -116,8 +119,7 @@ class Display:
             sys.stdout.flush()
         except OSError:
             # A closed pipe, as after `| head`, must not end the training.
-            with suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_output()
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,18 +1,35 @@
 """Signs of life: what a worker gives, and how a frozen worker is told from one in a long round."""
 
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedsim.errors import Stopped
 
 INTERVAL = 0.25
 """Seconds between a worker's reports."""
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Loading a model and starting a GPU are long and give no beats, whatever a step takes.
 _START_UP = 120.0
 
 Sign = tuple[int, bool]
 """A worker's beats so far, and whether it is waiting for the others."""
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Handle Ctrl-C and SIGTERM. Python lets only the main thread do so; in another this does nothing."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in STOP_SIGNALS if in_main}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
 
 
 @dataclass
@@ -30,6 +47,9 @@ class Pulse:
         if self.stop:
             raise Stopped
 
+    def ask_to_stop(self, *signal: object) -> None:
+        self.stop = True
+
     def sign(self) -> Sign:
         return self.beats, self.waiting()
 
@@ -42,9 +62,6 @@ class Watch:
     _signs: dict[int, Sign] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._reset()
-
-    def _reset(self) -> None:
         self._looked = self.now()
         self._heard, self._moved = [self._looked] * self.workers, [self._looked] * self.workers
 
@@ -62,7 +79,7 @@ class Watch:
         now = self.now()
         if now - self._looked > 8 * INTERVAL:
             # The watcher itself was suspended, as by Ctrl-Z, and the workers probably were too.
-            self._reset()
+            self._heard, self._moved = ([max(t, now) for t in times] for times in (self._heard, self._moved))
         self._looked = now
         signs = [self._signs.get(rank, (0, False)) for rank in range(self.workers)]
         limits = [

@@ -39,6 +39,8 @@ class Reporter:
             self._folder.update_info(status=status, error=ended.cause or None)
             if ended.details:
                 (self._folder.path / "error.txt").write_text(ended.details, encoding="utf-8")
+            else:
+                (self._folder.path / "error.txt").unlink(missing_ok=True)
         if ended.status == "refused":
             raise BadInput(ended.cause)
         if self._display:

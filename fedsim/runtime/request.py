@@ -1,11 +1,14 @@
 """From what the user asked for to a claimed folder: a new run, or an old one that goes on."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fedsim.data.settings import DATASETS
 from fedsim.errors import BadInput, require
 from fedsim.results.folder import RunFolder
+from fedsim.runtime import checkpoint
 from fedsim.runtime.job import Experiment, Findings
 from fedsim.settings.fields import convert, flag, types_of
 from fedsim.settings.run import GROUPS, RunSettings, resolve
@@ -17,6 +20,7 @@ _FREE = {
     *("data_dir", "engine", "wave", "eval_every"),
 }
 _LENGTH = {"epochs", "rounds"}
+_NEED_GPUS = [("device", "cuda"), ("backend", "nccl")]
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,15 @@ class Request:
         """Take the run's folder and write what is known before the first round."""
         settings, dataset = experiment.settings, experiment.dataset
         if self.resumed:
-            _check_resumable(self.resumed.read_info(), experiment)
             folder = RunFolder.reopen(self.resumed.path)
         else:
             folder = RunFolder.create(settings.output.out, settings.output.name, settings.label)
         try:
-            if not self.resumed:
-                folder.write_clients(experiment.class_counts, dataset.class_names)
+            if self.resumed:
+                _check_resumable(folder, experiment)
+                # Before run.json, whose count of rounds must never be above the config's.
+                folder.write_config(settings.flat())
+            else:
                 name = settings.output.name or folder.path.resolve().name
                 folder.update_info(
                     name=name, explicit=settings.explicit, algo_flags=[*settings.algorithm_values]
@@ -51,10 +57,15 @@ class Request:
                 workers=[],
                 **({"dp_noise": findings.privacy.noise} if findings.privacy else {}),
             )
-            folder.write_config(settings.flat())
-        except OSError as error:
+            if not self.resumed:
+                # This makes the folder a run's. Killed before it, the same command can simply start again.
+                folder.write_config(settings.flat())
+            folder.write_clients(experiment.class_counts, dataset.class_names)
+        except BaseException as error:
             folder.release()
-            raise BadInput(f"cannot write to {folder.path}: {error.strerror}") from error
+            if isinstance(error, OSError):
+                raise BadInput(f"cannot write to {folder.path}: {error.strerror}") from error
+            raise
         return folder
 
 
@@ -66,12 +77,19 @@ def read_request(given: Mapping[str, Any]) -> Request:
     folder = RunFolder.reopen(path)
     folder.release()
     stored = folder.read_config()
-    # The run may be on another machine now, so its old placement holds only if it is asked for again.
-    base = {key: value for key, value in stored.items() if key not in ("device", "workers", "backend")}
+    # Going on bit for bit needs the old placement. But this may be another machine, without GPUs, where
+    # `auto` works; and where there are some, `auto` chooses them and NCCL again.
+    base = {key: value for key, value in stored.items() if (key, value) not in _NEED_GPUS}
+    if any(values.get(key, stored.get(key)) != stored.get(key) for key in ("device", "backend")):
+        base = {key: value for key, value in base.items() if key not in ("device", "backend", "workers")}
     settings = resolve(values, base)
     now = settings.flat()
     changed = {key for key in now.keys() | set(settings.explicit) if now.get(key) != stored.get(key)} - _FREE
-    for key in sorted(changed - _LENGTH):
+    if not DATASETS.keys() & {now["dataset"], stored.get("dataset")}:
+        # A user's data may have moved. Its fingerprint tells whether it is the same.
+        changed -= {"dataset"}
+    # Another algorithm brings other flags along, and the message should name what the user changed.
+    for key in sorted(changed - _LENGTH, key=lambda key: (key != "algo", key not in values, key)):
         raise BadInput(
             f"{flag(key)} is {stored.get(key, 'not set')} in {folder.path}, and {now.get(key)} would change "
             f"the maths of a resumed run; leave it out, or start a new run with --config {folder.path}"
@@ -83,18 +101,20 @@ def read_request(given: Mapping[str, Any]) -> Request:
         )
     out = settings.output.out
     require(
-        out is None or RunFolder(out).path.expanduser().resolve() == folder.path.resolve(),
+        out is None or os.path.realpath(os.path.expanduser(out)) == os.path.realpath(folder.path),
         "a resumed run stays in its folder; leave out --out, or resume a copy",
     )
     return Request(settings, folder)
 
 
-def _check_resumable(info: dict[str, Any], experiment: Experiment) -> None:
+def _check_resumable(folder: RunFolder, experiment: Experiment) -> None:
+    info = folder.read_info()
     require(
         info.get("data") == experiment.dataset.fingerprint,
-        f"the samples in {experiment.settings.flat()['dataset']} have changed since this run started",
+        f"--dataset {experiment.settings.flat()['dataset']} does not hold the samples that this run began on",
     )
     require(
         experiment.plan.rounds >= info["rounds"],
         f"a resumed run cannot be made shorter than its {info['rounds']} rounds (--rounds, --epochs)",
     )
+    checkpoint.newest(folder.path)

@@ -27,7 +27,8 @@ class Saver:
     def is_due(self) -> bool:
         chosen = self._job.experiment.settings.output.checkpoint_every
         gap = max(_LEAST_GAP, self._cost / _MOST_COST) if chosen is None else chosen
-        return time.monotonic() - self._saved >= gap
+        # Only the worker that writes knows what a checkpoint costs.
+        return self._group.rank == 0 and time.monotonic() - self._saved >= gap
 
     def save(self, progress: dict[str, Any]) -> None:
         """Write a checkpoint of the rounds' state and of `progress`."""

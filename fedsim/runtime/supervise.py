@@ -63,6 +63,7 @@ def _relay(
             asked, watch.timeout = True, min(watch.timeout, _STOPPING_TIMEOUT)
             for worker in workers:
                 worker.ask_to_stop()
+            show(events.Note("Stopping and saving; a second Ctrl-C does not wait for that"))
         ready = wait(list(running), INTERVAL)
         for pipe, rank in [(pipe, rank) for pipe, rank in running.items() if pipe in ready]:
             match workers[rank].receive():

@@ -23,16 +23,22 @@ Report = Callable[[events.Event], None]
 
 def work_locally(job: Job, rank: int, scratch: Path, pulse: Pulse, report: Report) -> events.Ended:
     """Be one of the workers that fedsim started on this machine."""
-    workers, loopback = len(job.findings.placement.devices), "lo" if os.uname().sysname == "Linux" else "lo0"
-    # A file needs no port, and with these nothing listens beyond loopback.
+    workers = len(job.findings.placement.devices)
+    keep_to_loopback()
+    # A file needs no port.
+    store = dist.FileStore(str(scratch / "group"), workers)
+    return work(job, store, (rank, workers), rank, pulse, report if rank == 0 else lambda event: None)
+
+
+def keep_to_loopback() -> None:
+    """Have the back ends listen on no other interface, unless the user has named one."""
+    loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
     for name, value in (
         ("GLOO_SOCKET_IFNAME", loopback),
         ("NCCL_SOCKET_IFNAME", loopback),
         ("NCCL_RAS_ENABLE", "0"),
     ):
         os.environ.setdefault(name, value)
-    store = dist.FileStore(str(scratch / "group"), workers)
-    return work(job, store, (rank, workers), rank, pulse, report if rank == 0 else lambda event: None)
 
 
 def work(

@@ -9,7 +9,6 @@ import textwrap
 import types
 import typing
 from dataclasses import fields
-from functools import cache
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -42,7 +41,12 @@ def at_least(settings: object, low: float, *names: str) -> None:
         require(value is None or value >= low, f"{flag(name)} must be at least {low}, not {value}")
 
 
-@cache
+def at_most(settings: object, high: int, *names: str) -> None:
+    """Refuse any of the named fields that is set and above `high`."""
+    for name in names:
+        require((getattr(settings, name) or 0) <= high, f"{flag(name)} is limited to {high:,}")
+
+
 def types_of(group: type) -> dict[str, Any]:
     """Each field's type, with `| None` removed."""
     hints = typing.get_type_hints(group)
@@ -85,7 +89,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     problem = f"{flag(name)} takes {_WORDS[kind]}, not {value!r}"
     require(value is not True or kind is bool, f"{flag(name)} needs a value: {_WORDS[kind]}")
     if kind is str:
-        require(isinstance(value, str | os.PathLike), problem)
+        require(isinstance(value, str | os.PathLike) and "\0" not in str(value), problem)
         return str(value)
     if kind is bool:
         value = _TRUTH.get(value.lower()) if isinstance(value, Typed) else value
@@ -94,7 +98,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     require(isinstance(value, Typed | numbers.Real) and value is not False, problem)
     try:
         number = float(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise BadInput(problem) from None
     require(math.isfinite(number) and (kind is float or number.is_integer()), problem)
     return kind(number)

@@ -5,10 +5,11 @@ from typing import Literal
 
 from fedsim.errors import BadInput, require
 from fedsim.names import choose
-from fedsim.settings.fields import at_least, flag, positive
+from fedsim.settings.fields import at_least, at_most, positive
 
 MAX_CLIENTS = 1_000_000
 MAX_ROUNDS = 10_000_000
+_MAX_EPOCHS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,13 @@ class RoundSettings:
         positive(self, "clients", "cohort", "tau", "local_epochs", "epochs", "rounds", "batch_size")
         at_least(self, 0, "seed", "client_dropout")
         require(self.client_dropout < 1, "--client-dropout must be below 1")
-        for name, limit in (("clients", MAX_CLIENTS), ("rounds", MAX_ROUNDS), ("seed", 2**32 - 1)):
-            require((getattr(self, name) or 0) <= limit, f"{flag(name)} is limited to {limit:,}")
+        at_most(self, MAX_CLIENTS, "clients", "cohort")
+        at_most(self, MAX_ROUNDS, "rounds")
+        at_most(self, _MAX_EPOCHS, "epochs")
+        at_most(self, 2**32 - 1, "seed", "batch_size")
+        # A round's batches are drawn before it starts.
+        at_most(self, 100_000, "tau")
+        at_most(self, 1_000, "local_epochs")
         if self.cohort and self.clients:
             require(self.cohort <= self.clients, f"--cohort {self.cohort} exceeds --clients {self.clients}")
 
@@ -85,6 +91,7 @@ class RateSettings:
     def __post_init__(self) -> None:
         positive(self, "lr")
         at_least(self, 0, "warmup_epochs")
+        at_most(self, _MAX_EPOCHS, "warmup_epochs")
         if self.schedule.strip()[:1].isalpha():
             object.__setattr__(self, "schedule", choose("schedule", self.schedule, ("constant", "cosine")))
         self.milestones()
@@ -119,6 +126,7 @@ class ModelSettings:
     def __post_init__(self) -> None:
         positive(self, "eval_every")
         at_least(self, 0, "swa_start")
+        at_most(self, _MAX_EPOCHS, "swa_start")
 
 
 @dataclass(frozen=True)
@@ -157,7 +165,7 @@ class PlacementSettings:
 
     def __post_init__(self) -> None:
         positive(self, "workers", "timeout")
-        require((self.workers or 0) <= 256, "--workers is limited to 256")
+        at_most(self, 256, "workers")
         require(
             (self.device, self.backend) != ("cpu", "nccl"), "--backend nccl needs GPUs; use --backend gloo"
         )

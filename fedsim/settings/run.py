@@ -94,6 +94,12 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     top = spell_out(given)
     config = convert("config", str, top.pop("config", None))
     base = spell_out(read_config(config)) if config else {}
+    for key, value in (base | top).items():
+        require(
+            not isinstance(value, list | dict),
+            f"{flag(key)} has several values, or is a table; a run takes one value for each key, "
+            "and `fedsim sweep` takes lists",
+        )
     if stored:
         top, base = _merge([base, top]), dict(stored)
     algo, algorithm = algorithms.find(_choose_algorithm(top, base))
@@ -106,10 +112,9 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     label = usercode.describe(algo).rpartition(":")[2]
     chosen = _merge([_check(layer, own, label) for layer in (base, top)])
     defaults = _merge([_check(spell_out(layer), own, label) for layer in algorithms.defaults_of(algorithm)])
-    if chosen.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+    if chosen.get("optimizer") not in (None, defaults.get("optimizer", OptimizerSettings.optimizer)):
         # The algorithm's rate was chosen for its own optimizer.
-        if chosen["optimizer"] == "adamw" or "optimizer" in defaults:
-            defaults.pop("lr", None)
+        defaults.pop("lr", None)
     if (defaults | chosen).get("optimizer") == "adamw":
         defaults.setdefault("lr", 1e-3)
     if chosen.get("dp_clip"):
@@ -137,6 +142,8 @@ def check_combination(settings: RunSettings) -> None:
         algorithm = settings.algorithm
         if rounds.clients:
             algorithm.validate(rounds.clients)
+    if rounds.clients:
+        settings.stages.check_sizes(rounds.clients, rounds.cohort or rounds.clients)
     sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))
     if algorithm.overlap:
         require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")

@@ -1,5 +1,7 @@
 """Where values come from: flags, TOML files and the Overlap-Local-SGD authors' short spellings."""
 
+import codecs
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,16 +62,19 @@ def shipped_configs() -> dict[str, Path]:
 
 def read_config(spec: str | Path) -> Values:
     """The values in a TOML file, in a run folder's config, or in the shipped config of that name."""
-    path = Path(spec).expanduser()
-    if (path / "config.toml").is_file():
+    path = Path(os.path.expanduser(spec))
+    if os.path.isfile(path / "config.toml"):
         path = path / "config.toml"
-    elif not path.is_file():
+    elif not os.path.exists(path) or os.path.isdir(path):
         require(len(path.parts) == 1, f"no such config file: {path}")
         path = shipped_configs()[choose("config", path.name.removesuffix(".toml"), shipped_configs())]
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = path.read_bytes()
+        # PowerShell's `>` writes UTF-16, and Notepad may start UTF-8 with a mark.
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise BadInput(f"cannot read {path} as UTF-8 TOML: {error}") from error
+        raise BadInput(f"cannot read {path} as TOML: {error}") from error
 
 
 def spell_out(values: Mapping[str, Any]) -> Values:
