@@ -1,0 +1,71 @@
+"""An algorithm that goes wrong on request, and small models, for the tests of failures.
+
+The trouble comes from the environment, so that a run can be resumed without it and with the same settings.
+"""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+from fedsim import Algorithm
+
+
+@dataclass(frozen=True)
+class Saboteur(Algorithm):
+    """Local SGD with state on both sides. TROUBLE is `kind round rank`."""
+
+    def init(self, clients, server):
+        clients.state["pull"], server.state["u"] = clients.zeros(), server.zeros()
+
+    def correct(self, clients, server):
+        import torch.distributed as dist
+
+        kind, number, rank = os.environ.get("TROUBLE", "none -1 0").split()
+        if dist.is_initialized() and (server.round, dist.get_rank()) == (int(number), int(rank)):
+            _cause(kind, clients)
+        clients.grad += 0.1 * clients.state["pull"]
+
+    def send(self, clients, server):
+        clients.state["pull"] = 0.5 * clients.state["pull"] + clients.x - server.x
+        return {"delta": clients.x - server.x}
+
+    def update(self, server, mean):
+        server.x += server.state["u"].mul_(0.3).add_(mean["delta"])
+
+
+def _cause(kind, clients):
+    import resource
+
+    import torch
+
+    match kind:
+        case "raise":
+            raise ZeroDivisionError("the saboteur struck")
+        case "exit":
+            os._exit(0)
+        case "memory":
+            torch.empty(2**55)
+        case "nan":
+            clients.grad.fill_(torch.nan)
+        case "hang":
+            time.sleep(600)
+        case "slow":
+            time.sleep(0.1)
+        case "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4000, resource.RLIM_INFINITY))
+        case _:
+            os.kill(os.getpid(), signal.Signals[kind])
+
+
+def dropout(input_shape, classes):
+    from torch import nn
+
+    layers = nn.Linear(input_shape[0], 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3)
+    return nn.Sequential(*layers, nn.Linear(32, classes))
+
+
+def too_few_outputs(input_shape, classes):
+    from torch import nn
+
+    return nn.Linear(input_shape[0], classes - 1)

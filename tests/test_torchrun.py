@@ -1,0 +1,118 @@
+"""Runs that torchrun starts: on one machine, and as two agents on loopback that share no folder."""
+
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from running import (
+    PATIENCE,
+    ROOT,
+    as_flags,
+    assert_same_run,
+    command,
+    info,
+    rows,
+    small,
+    weights,
+    write_blobs,
+)
+
+from fedsim.cli.main import main
+from fedsim.results.folder import RunFolder
+from fedsim.runtime.launch import launch
+
+SHORT = "--algo overlap --NIID --lr 0.1 --bs 128 --cp 2 --alpha 0.6 -p --name demo --size 4 --backend gloo --epoch 10"  # noqa: E501
+
+
+def torchrun(*words, **options):
+    env = {"GLOO_SOCKET_IFNAME": next(name for name in psutil.net_if_addrs() if name.startswith("lo"))}
+    env |= options.pop("env", {})
+    return command("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *words, env=env, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on_two_machines(folder, flags, trouble="none -1 0"):
+    """Each machine's exit status, output and errors. Each has its own folder, with its own blobs.npz."""
+    group = "--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()
+    with ExitStack() as stack:
+        agents = []
+        for node in (0, 1):
+            if not (data := folder / f"machine{node}/blobs.npz").exists():
+                write_blobs(data)
+            words = *group, "--node-rank", node, ROOT / "run_sim.py", *flags
+            agents.append(stack.enter_context(torchrun(*words, cwd=data.parent, env={"TROUBLE": trouble})))
+        said = [agent.communicate(timeout=PATIENCE) for agent in agents]
+    assert [path.name for path in (folder / "machine1").iterdir()] == ["blobs.npz"]
+    return [(agent.returncode, *texts) for agent, texts in zip(agents, said, strict=True)]
+
+
+def flags_for(folder, **changes):
+    return as_flags(
+        small(folder, dataset="blobs.npz", out="run", workers=None, checkpoint_every=0, **changes)
+    )
+
+
+def test_the_authors_command_is_the_same_run_with_and_without_torchrun(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    x, y = random.integers(256, size=(64, 32, 32, 3), dtype=np.uint8), np.arange(64) % 4
+    np.savez(tmp_path / "tiny.npz", x_train=x, y_train=y, x_test=x[:8], y_test=y[:8])
+    flags = [*SHORT.split(), "--dataset", str(tmp_path / "tiny.npz"), "--device", "cpu"]
+    (tmp_path / "under").mkdir()
+    with torchrun("--master-port", free_port(), ROOT / "run_sim.py", *flags, cwd=tmp_path / "under") as agent:
+        _, errors = agent.communicate(timeout=PATIENCE)
+    assert agent.returncode == 0, errors
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", *flags]) == 0
+    assert_same_run(tmp_path / "under/runs/demo", tmp_path / "runs/demo")
+    meant = {"algo": "overlap", "partition": "dirichlet:0.5", "batch_size": 128, "tau": 2, "alpha": 0.6}
+    assert (meant | {"clients": 4, "epochs": 10}).items() <= RunFolder("runs/demo").read_config().items()
+
+
+def test_two_machines_report_a_failure_and_resume_to_the_single_machine_result(tmp_path):
+    folder = tmp_path / "machine0/run"
+    for status, _, errors in on_two_machines(tmp_path, flags_for(tmp_path), "raise 4 1"):
+        assert status == 1
+        assert errors.count("fedsim: worker 1 failed: ZeroDivisionError: the saboteur struck") == 1, errors
+    assert (info(folder)["status"], len(rows(folder))) == ("failed", 4)
+
+    first, second = on_two_machines(tmp_path, ["--resume", "run", "--dataset", "blobs.npz"])
+    assert (first[0], second[0], second[1]) == (0, 0, ""), first[2] + second[2]
+    assert "going on after round 4" in first[1] and info(folder)["status"] == "done"
+    assert len(info(folder)["workers"]) == 2
+    alone = launch(small(tmp_path, workers=1)).folder
+    torch.testing.assert_close(weights(folder), weights(alone), atol=1e-5, rtol=0)
+    assert [row["samples"] for row in rows(folder)] == [row["samples"] for row in rows(alone)]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"), [("SIGKILL", "worker 1 is gone"), ("hang", "worker 1 is frozen")]
+)
+def test_a_machine_that_is_lost_or_frozen_is_named(tmp_path, trouble, cause):
+    flags = flags_for(tmp_path, timeout=5 if trouble == "hang" else None)
+    first, second = on_two_machines(tmp_path, flags, f"{trouble} 4 1")
+    assert (first[0], second[0]) == (1, 1) and cause in first[2]
+    assert cause in info(tmp_path / "machine0/run")["error"]
+
+
+def test_machines_with_different_data_are_refused(tmp_path):
+    write_blobs(tmp_path / "machine1/blobs.npz", shift=1)
+    for status, _, errors in on_two_machines(tmp_path, flags_for(tmp_path)):
+        assert status and "different copies of the data set" in errors
+    assert not (tmp_path / "machine0/run").exists()
+
+
+def test_a_stop_on_one_rank_stops_all_and_one_rank_speaks(tmp_path):
+    words = "--master-port", free_port(), "--nproc-per-node", 2, ROOT / "run_sim.py", *flags_for(tmp_path)
+    with torchrun(*words, cwd=tmp_path, env={"TROUBLE": "SIGTERM 4 1"}) as agent:
+        out, errors = agent.communicate(timeout=PATIENCE)
+    assert errors.count("fedsim: interrupted after round 4") == 1 and out.count("round 4/8") == 1
+    assert info(tmp_path / "run")["status"] == "interrupted"
+    launch({"resume": str(tmp_path / "run"), "workers": 2})
+    assert_same_run(tmp_path / "run", launch(small(tmp_path, out=str(tmp_path / "whole"))).folder)
