@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+from running import rows, write_blobs
 
 from fedsim.errors import BadInput
 from fedsim.results import trackers
@@ -24,6 +25,21 @@ for resumed_from, rounds, base in ((0, (1, 2, 3), 10), (1, (2, 3, 4), 20)):
     trackers.close()
 assert "torch" not in sys.modules
 """
+# Two real runs, side by side in one process.
+SWEEP = """
+import json, os, sys
+from fedsim.cli.main import main
+flags = "--dataset blobs.npz --model linear --rounds 3 --eval-every 1 --seed 0 1 --jobs 2 --device cpu"
+assert main(["sweep", *flags.split(), "--quiet", "--" + sys.argv[1]]) == 0
+os.chdir("runs/sweep/localsgd_seed=1")
+"""
+# What `ip link set lo up` does, where that command may be missing.
+LOOPBACK_UP = """
+import fcntl, os, socket, struct, sys
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 READ_TENSORBOARD = """
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 events = EventAccumulator("tensorboard").Reload()
@@ -33,18 +49,18 @@ print(json.dumps({tag: [[one.step, one.value] for one in events.Scalars(tag)] fo
 
 
 def offline():
-    """The prefix that runs a command where it can reach no other host."""
+    """The prefix that runs a command where it can reach no other host, with loopback up for the workers."""
     for flags in ("-n", "-rn") if shutil.which("unshare") else ():
         if subprocess.run(["unshare", flags, "true"], capture_output=True).returncode == 0:
-            return ["unshare", flags]
+            return ["unshare", flags, sys.executable, "-c", LOOPBACK_UP]
     pytest.skip("needs a network namespace")
 
 
-def track(name, folder, afterwards=""):
+def track(name, folder, afterwards="", script=TWO_ATTEMPTS):
     if not find_spec(name):
         pytest.skip(f"needs {name}")
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(folder)}
-    command = [*offline(), sys.executable, "-c", TWO_ATTEMPTS + afterwards, name]
+    command = [*offline(), sys.executable, "-c", script + afterwards, name]
     done = subprocess.run(
         command, cwd=folder, env=os.environ | quiet, capture_output=True, text=True, timeout=120
     )
@@ -63,6 +79,25 @@ def test_wandb_gets_the_settings_and_rows_under_one_id(tmp_path):
     assert {file.name for file in files} == {f"run-{(tmp_path / 'wandb-id.txt').read_text()}.wandb"}
     written = b"".join(file.read_bytes() for file in files)
     assert all(word in written for word in (b"scaffold", b"test_acc", b"11.5", b"24.5"))
+
+
+def test_tensorboard_has_a_real_runs_metrics(tmp_path):
+    write_blobs(tmp_path / "blobs.npz")
+    scalars = json.loads(track("tensorboard", tmp_path, READ_TENSORBOARD, SWEEP))
+    logged = rows(tmp_path / "runs/sweep/localsgd_seed=1")
+    assert len(logged) == 3
+    for key in ("test_acc", "train_loss", "sim_s"):
+        assert scalars[key] == [[int(row["round"]), pytest.approx(float(row[key]))] for row in logged]
+
+
+def test_wandb_keeps_the_runs_of_a_sweep_apart(tmp_path):
+    write_blobs(tmp_path / "blobs.npz")
+    track("wandb", tmp_path, script=SWEEP)
+    folders = [tmp_path / f"runs/sweep/localsgd_seed={seed}" for seed in (0, 1)]
+    for folder in folders:
+        (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+        for other in folders:
+            assert (rows(other)[-1]["test_loss"].encode() in file.read_bytes()) == (other == folder)
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])

@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
     if changes:
         notes.append("re-timed for " + " ".join(f"{flag(key)} {value}" for key, value in changes.items()))
 
-    table = Table(comparison, target)
+    table = Table(comparison, target, args.per_client)
     by_default = form == "terminal" and not args.report and not args.no_plot
     view = None
     if args.plot or args.report or by_default:
@@ -84,6 +84,7 @@ def _parser() -> Parser:
         metavar="SETTING",
         help="keep the best value on validation data: lr or lr,mu",
     )
+    add("--per-client", action="store_true", help="add the mean and the worst tenth of clients' accuracies")
     add("--each", action="store_true", help="give each run its own row, folding no seeds")
     add = parser.add_argument_group("Figures").add_argument
     add("--plot", type=_path, metavar="FILE", help="the curves, as .png, .pdf or .svg (compare.png)")

@@ -29,6 +29,7 @@ Give the same command again to go on: finished runs are skipped and the others r
 
   --config FILE            A TOML file with lists and [ALGO] tables, or a shipped config; flags win.
   --ALGO.FLAG VALUES       Values for one algorithm only."""
+_AGAIN = "the same command goes on from here"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class SweepSettings:
 
     @property
     def folder(self) -> Path:
-        return Path(self.out).expanduser() if self.out else Path("runs", self.name)
+        return Path(os.path.expanduser(self.out)) if self.out else Path("runs", self.name)
 
     def say(self, text: str) -> None:
         if not self.quiet:
@@ -70,9 +71,8 @@ def main(argv: list[str]) -> int:
     entries = plan.locate(points, settings.folder)
     due = [entry for entry in entries if entry.due]
     _show_plan(settings, entries)
-    stop = threading.Event()
     if due:
-        findings = plan.try_all([entry.point for entry in due], stop)
+        findings = plan.try_all([entry.point for entry in due])
         jobs = min(settings.jobs or pool.side_by_side(points, findings), len(points))
         settings.say(f"Checked. {len(due)} to run, {min(jobs, len(due))} at a time.")
     if settings.dry_run:
@@ -81,9 +81,9 @@ def main(argv: list[str]) -> int:
         with stopped_by_signals() as stop:
             ended = _run(settings, due, jobs, stop)
         entries = [ended.get(entry.folder, entry) for entry in entries]
-    if stop.is_set() and any(entry.due for entry in entries):
-        print(f"fedsim: interrupted ({_tally(entries)}); the same command goes on from here", file=sys.stderr)
-        return 130
+        if stop.is_set() and any(entry.due for entry in entries):
+            print(f"fedsim: interrupted ({_tally(entries)}); {_AGAIN}", file=sys.stderr)
+            return 130
     _summarise(settings, entries)
     return int(any(entry.status != "done" for entry in entries))
 
@@ -92,7 +92,7 @@ def _read(given: Values) -> tuple[SweepSettings, list[grid.Point]]:
     require("resume" not in given, "a sweep needs no --resume: give the same command again")
     spec = _take(given, {"config": str}).get("config")
     config = {key_of(key): value for key, value in read_config(spec).items()} if spec else {}
-    named = {"name": Path(spec).absolute().stem} if spec else {}
+    named: Values = {"name": Path(spec).absolute().stem} if spec else {}
     own = types_of(SweepSettings)
     from_config, from_flags = _take(config, own), _take(given, own)
     if "name" in from_flags:
@@ -133,7 +133,7 @@ def _run(settings: SweepSettings, due: list[Entry], jobs: int, stop: threading.E
                 print(head, "failed: " * (entry.status == "failed") + entry.message, file=sys.stderr)
     except KeyboardInterrupt:
         # A second Ctrl-C does not wait for threads. Workers end with their parent, and checkpoints are whole.
-        print("fedsim: interrupted; the same command goes on from the last checkpoints", file=sys.stderr)
+        print(f"fedsim: interrupted; {_AGAIN}", file=sys.stderr)
         os._exit(130)
     return ended
 

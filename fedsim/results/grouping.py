@@ -178,7 +178,18 @@ def _settings(records: list[Record]) -> dict[Record, dict[str, Any]]:
             for key, value in values.items()
             if key not in IGNORED
         }
+    _share_default_warmups(found)
     return found
+
+
+def _share_default_warmups(settings: dict[Record, dict[str, Any]]) -> None:
+    """The default warm-up follows the clients' sizes, and so the seed. It must not keep seeds apart."""
+    key = "warmup_epochs"
+    for runs in split(settings, lambda run: frozenset((settings[run] | {key: None}).items())).values():
+        defaults = {run.config.get(key, 0) for run in runs if key not in run.info.get("explicit", [key])}
+        for run in runs:
+            if settings[run].get(key) in defaults:
+                settings[run][key] = min(defaults)
 
 
 def _short_names(specs: set[str]) -> dict[str, str]:

@@ -57,6 +57,8 @@ class Spread(NamedTuple):
 class Table:
     comparison: Comparison
     target: float | None = None
+    per_client: bool = False
+    """Show people the clients' accuracies too. CSV always has them."""
 
     def __post_init__(self) -> None:
         self.groups, self.keys = self.comparison.groups, self.comparison.keys
@@ -70,13 +72,14 @@ class Table:
     def cells(self) -> tuple[list[str], list[list[str]], range]:
         """The headings and rows for people to read, and which columns hold numbers."""
         goal = "" if self.target is None else f" to {self.target:g}%"
-        header = [*self.keys, "n", *(TITLES[name] for name in self.results)]
+        results = [name for name in self.results if self.per_client or not name.startswith("client_")]
+        header = [*self.keys, "n", *(TITLES[name] for name in results)]
         header += [title + goal for title in self.costs.values()]
         numeric = range(len(self.keys), len(header))
         rows = []
         for group in self.groups:
             row = [show(value) or MISSING for value in group.values(self.keys)] + [str(len(group.done))]
-            for name in self.results:
+            for name in results:
                 mean, std, n = Spread.of(run.final(name) for run in group.done)
                 row.append(MISSING if not n else f"{mean:.2f}" + ("" if np.isnan(std) else f" ± {std:.2f}"))
             rows.append([*row, *(self._cost_cell(group, name) for name in self.costs)])

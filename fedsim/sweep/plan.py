@@ -1,7 +1,6 @@
 """Which of a sweep's runs its folder holds already, and whether the others can run."""
 
 import re
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +18,7 @@ from fedsim.results.grouping import IGNORED, split
 from fedsim.results.run import Run
 from fedsim.runtime import children, machine, supervise
 from fedsim.runtime.job import Findings, set_up
+from fedsim.runtime.launch import scratch_folder
 from fedsim.runtime.placement import Share
 from fedsim.sweep.grid import Point
 
@@ -81,22 +81,26 @@ def locate(points: list[Point], out: Path) -> list[Entry]:
     return entries
 
 
-def try_all(points: list[Point], stop: threading.Event) -> list[Findings]:
+def try_all(points: list[Point]) -> list[Findings]:
     """Put the runs through the trial that precedes each. One stands for all of its seeds and rates."""
     children.warm_up()
     kinds = split(points, lambda point: frozenset((point.settings.flat() | {"seed": 0, "lr": 0}).items()))
+    stop = threading.Event()
     with ThreadPoolExecutor(machine.cores()) as pool:
-        return list(pool.map(lambda same: _try(same[0], stop), kinds.values()))
+        try:
+            return list(pool.map(lambda same: _try(same[0], stop), kinds.values()))
+        finally:
+            stop.set()
 
 
 def _try(point: Point, stop: threading.Event) -> Findings:
-    with tempfile.TemporaryDirectory(prefix="fedsim-", ignore_cleanup_errors=True) as name:
+    with scratch_folder() as scratch:
         try:
-            return supervise.run_trial(set_up(point.settings, Path(name)), Share(), Path(name), stop)
+            return supervise.run_trial(set_up(point.settings, scratch), Share(), scratch, stop)
         except (BadInput, RunFailed) as error:
             raise type(error)(f"{point.label}: {error}") from error
 
 
 def _fingerprint(settings: DataSettings) -> str:
-    with tempfile.TemporaryDirectory(prefix="fedsim-", ignore_cleanup_errors=True) as name:
-        return prepare(settings, Path(name)).fingerprint
+    with scratch_folder() as scratch:
+        return prepare(settings, scratch).fingerprint

@@ -1,0 +1,232 @@
+"""`fedsim sweep`, and `fedsim compare` on the folders of real runs."""
+
+import csv
+import io
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from running import (
+    PATIENCE,
+    SABOTEUR,
+    alive,
+    assert_same_run,
+    command,
+    contents,
+    info,
+    rows,
+    until,
+    write_blobs,
+)
+
+import fedsim
+from fedsim.cli import sweep
+from fedsim.cli.main import main
+from fedsim.results.run import Run
+from fedsim.runtime.placement import Share
+from fedsim.settings.sources import split_flags
+
+SMALL = "--dataset blobs.npz --model linear --rounds 4 --batch-size 8 --device cpu --workers 1 --jobs 2"
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_blobs(tmp_path / "blobs.npz")
+
+
+def points(*words):
+    return sweep._read({key: values or [True] for key, values in split_flags(list(words)).items()})[1]
+
+
+def labels(flags):
+    return [point.label for point in points(*flags.split())]
+
+
+def run_sweep(flags):
+    return main(["sweep", *SMALL.split(), *flags.split()])
+
+
+def folders(out="runs/sweep"):
+    return {path.name: path for path in Path(out).iterdir() if path.is_dir()}
+
+
+def table(capsys, flags):
+    capsys.readouterr()
+    assert main(["compare", *flags.split(), "--format", "csv"]) == 0
+    return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+
+def test_an_algorithms_flags_multiply_only_its_own_runs():
+    assert labels("--algo fedavg fedprox overlap --mu 0.1 1 --overlap.cp 2,4 --seed 0 1") == [
+        f"{run} seed={seed}"
+        for seed in (0, 1)
+        for run in ("fedavg", "fedprox mu=0.1", "fedprox mu=1", "overlap tau=2", "overlap tau=4")
+    ]
+
+
+def test_values_with_spaces_commas_and_two_spellings():
+    assert labels("--lr 0.1 1e-1 --cohort none 2") == [
+        "localsgd lr=0.1 cohort=none",
+        "localsgd lr=0.1 cohort=2",
+    ]
+    assert labels("--network 1Mbps,2ms wan") == ["localsgd network=1Mbps,2ms", "localsgd network=wan"]
+    found = points("--schedule", "1", "0.1", "2", "0.5", "cosine", "3 0.1")
+    assert [point.settings.rate.schedule for point in found] == ["1 0.1 2 0.5", "cosine", "3 0.1"]
+
+
+def test_flags_win_over_a_config_and_tables_over_its_top():
+    Path("grid.toml").write_text(
+        'algo = ["fedprox", "overlap"]\nlr = [0.1, 0.2]\nmu = 0.5\nepochs = [1, 2]\nschedule = [1, 0.1]\n'
+        "nesterov = [true, false]\n[overlap]\nlr = 0.3\nalpha = [0.2, 0.4]\n"
+    )
+    found = [
+        point.settings.flat()
+        for point in points(*["--config", "grid.toml", "--rounds", "3", "--no-nesterov"])
+    ]
+    assert [(run["lr"], run.get("mu"), run.get("alpha")) for run in found] == [
+        *((0.1, 0.5, None), (0.2, 0.5, None)),
+        *((0.3, None, 0.2), (0.3, None, 0.4)),
+    ]
+    assert {(run["rounds"], run["nesterov"], run["schedule"]) for run in found} == {(3, False, "1 0.1")}
+    assert labels("--config grid.toml --algo fedavg --epochs 1 --nesterov --lr 1 2") == [
+        "fedavg lr=1",
+        "fedavg lr=2",
+    ]
+    assert {point.settings.rate.lr for point in points("--config", "grid.toml", "--lr", "7")} == {7}
+
+
+def test_the_shipped_study(capsys):
+    runs = {
+        (run["algo"], run["partition"] == "iid", run["seed"])
+        for run in (p.settings.flat() for p in points("--config", "study"))
+    }
+    algos = ("sync", "localsgd", "overlap", "easgd", "cocod")
+    assert runs >= {(algo, iid, seed) for algo in algos for iid in (True, False) for seed in (0, 1)}
+    assert main(["run", "--config", "study"]) == 2
+    assert "fedsim sweep" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--lr 0.1 -1", "lr=-1: --lr must be above 0"),
+        ("--algo fedavg localsgd --mu 0.1", "belongs to fedprox"),
+        ("--overlap.alpha 0.5", "not among the sweep's algorithms"),
+        ("--lrr 1 2", "Did you mean --lr"),
+        ("--lr", "needs a value"),
+        ("--algo", "--algo takes"),
+        ("--jobs 0", "above 0"),
+        ("--out a b", "one --out"),
+        ("--out blobs.npz", "is a file"),
+        ("--name ../a", "outside runs/"),
+        ("--resume runs", "same command"),
+        ("--tau 1 --cp 2", "twice"),
+        ("--seed {0} --tau {0}".format(" ".join(map(str, range(1, 102)))), "10,201 runs"),
+        ("--clients 4 1000", "clients=1000"),
+        ("--model linear lenet", "model=lenet"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_one_bad_run_stops_the_sweep_before_any_starts(flags, reason, capsys):
+    assert run_sweep(flags) == 2
+    assert reason in capsys.readouterr().err and not Path("runs").exists()
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(capsys):
+    assert run_sweep("--tau 1 2 --dry-run") == 0
+    assert "localsgd_tau=2  run" in capsys.readouterr().out and not Path("runs").exists()
+
+
+def test_earlier_runs_are_known_by_their_settings_and_samples(capsys):
+    assert run_sweep("--lr 0.1") == 0
+    first = folders()["localsgd"]
+    before = contents(first)
+    assert run_sweep("--lr 0.1 0.2 --timeout 200") == 0
+    assert folders().keys() == {"localsgd", "localsgd_lr=0.2"}
+    assert run_sweep("--lr 0.1 --warmup-epochs 0") == run_sweep("--lr 0.1") == 0
+    assert folders().keys() == {"localsgd", "localsgd_lr=0.2", "localsgd_2"}
+    write_blobs(Path("blobs.npz"), shift=1.0)
+    assert run_sweep("--lr 0.1") == 0
+    assert len(folders()) == 4 and contents(first) == before
+
+
+def test_it_goes_past_diverged_and_failed_runs_and_then_resumes_the_failed(monkeypatch, capsys):
+    flags = f"--algo {SABOTEUR}:Saboteur localsgd --localsgd.lr 1e38 0.1 --checkpoint-every 0 --jobs 1"
+    monkeypatch.setenv("TROUBLE", "raise 2 0")
+    assert run_sweep(flags) == 1
+    said = capsys.readouterr()
+    assert "the saboteur struck" in said.err and "1 diverged, 1 done, 1 failed" in said.out
+    monkeypatch.delenv("TROUBLE")
+    diverged = contents(folders()["localsgd_lr=1e+38"])
+    assert run_sweep(flags) == 1
+    said = capsys.readouterr().out
+    assert "resume (failed)" in said and "1 diverged, 2 done" in said
+    assert contents(folders()["localsgd_lr=1e+38"]) == diverged
+    small = {"dataset": "blobs.npz", "model": "linear", "rounds": 4, "batch_size": 8, "workers": 1}
+    alone = fedsim.run(algo=f"{SABOTEUR}:Saboteur", **small, device="cpu", quiet=True)
+    assert_same_run(folders()["saboteur"], alone.path)
+
+
+def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on():
+    flags = f"--algo {SABOTEUR}:Saboteur --seed 0 1 2 --tau 100 --eval-every 1"
+    script = (
+        "import sys; from fedsim.cli.main import main; s = main(); print('torch' in sys.modules); exit(s)"
+    )
+    with command(
+        "-c", script, "sweep", *SMALL.split(), *flags.split(), env={"TROUBLE": "slow 1 0"}
+    ) as process:
+        until(lambda: all(rows(f"runs/sweep/saboteur_seed={seed}") for seed in (0, 1)))
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        out, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 130 and out.endswith("False\n")
+    assert errors == "fedsim: interrupted (2 interrupted, 1 new); the same command goes on from here\n"
+    until(lambda: not alive(family))
+    assert run_sweep(flags) == run_sweep(f"{flags} --name whole") == 0
+    assert len(folders()) == 3
+    for name, folder in folders().items():
+        assert_same_run(folder, folders("runs/whole")[name])
+
+
+@pytest.mark.parametrize(("jobs", "gpus"), [(2, [[0, 2], [1, 3]]), (6, [[0], [1], [2], [3], [0], [1]])])
+def test_runs_side_by_side_take_the_gpus_in_turn(jobs, gpus):
+    assert [Share(index, jobs).of([0, 1, 2, 3], 12) for index in range(jobs)] == [
+        (own, 12 // jobs) for own in gpus
+    ]
+
+
+def test_re_timing_equals_training_on_that_network(capsys):
+    grid = (
+        "--algo postlocal overlap fedavg --switch-epoch 1 --fedavg.client-dropout 0.5 --fedavg.compress topk"
+    )
+    network = "--network 1Mbps,30ms --step-time 0.003 --speed-spread 0.4 --jitter 0.3 --topology ring"
+    assert (
+        run_sweep(f"{grid} --seed 3 --name fast") == run_sweep(f"{grid} --seed 3 {network} --name slow") == 0
+    )
+    slow = table(capsys, "runs/slow --target 40")
+    assert table(capsys, f"runs/fast --target 40 {network}") == slow != table(capsys, "runs/fast --target 40")
+    assert len(slow) == 3
+
+
+def test_seeds_are_folded_though_their_default_warmups_differ(capsys):
+    assert run_sweep("--partition quantity:0.2 --batch-size 64 --tau 2 --seed 0 1 2") == 0
+    assert len({Run(folder).config["warmup_epochs"] for folder in folders().values()}) > 1
+    assert "worst clients" not in capsys.readouterr().out
+    assert main(["compare", "runs", "--per-client", "--no-plot"]) == 0
+    assert "worst clients" in capsys.readouterr().out
+    assert run_sweep("--partition quantity:0.2 --batch-size 64 --tau 2 --warmup-epochs 0") == 0
+    assert [row["n"] for row in table(capsys, "runs")] == ["1", "3"]
+
+
+def test_compare_picks_and_reports_on_a_real_sweep(capsys):
+    assert run_sweep("--lr 1e-6 0.1 1e38 --seed 0 1 --val-fraction 0.2 --quiet") == 1
+    assert not capsys.readouterr().out
+    (row,) = table(capsys, "runs/sweep --pick lr --report report.html")
+    best = [folders()[f"localsgd_lr=0.1_seed={seed}"] for seed in (0, 1)]
+    assert (row["lr"], row["n"]) == ("0.1", "2") and all(info(run)["status"] == "done" for run in best)
+    mean = sum(float(rows(run)[-1]["test_acc"]) for run in best) / 2
+    assert float(row["test_acc_mean"]) == pytest.approx(mean)
+    assert f"{mean:.2f}" in Path("report.html").read_text()
