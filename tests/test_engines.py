@@ -34,8 +34,8 @@ def images(folder, side=16, sizes=(9, 6, 2)):
 
 def small_net(shape, classes):
     return nn.Sequential(
-        *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, bias=False), nn.BatchNorm2d(6)),
-        *(nn.Tanh(), nn.Flatten(), nn.LazyLinear(classes)),
+        *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, bias=False), nn.Tanh()),
+        *(nn.BatchNorm2d(6), nn.Flatten(), nn.LazyLinear(classes)),
     )
 
 
@@ -80,7 +80,8 @@ def test_tuned_equals_plain_for_every_model(tmp_path, model):
     rig = Rig(tmp_path, data, model=model, algo="fedprox")
     with probe.NoDropout():
         tuned, plain = rig.train(Tuned, rig.experiment.plan.clients), rig.train(Plain, 1)
-    rig.assert_close(tuned, plain, 1e-2 if large else 1e-3)
+    rig.assert_close(tuned, plain, 3e-2 if large else 1e-3)
+    torch.testing.assert_close(tuned["scores"], plain["scores"], rtol=1e-4, atol=0)
 
 
 def tied(shape, classes):

@@ -86,7 +86,7 @@ class Evaluator:
         ]
 
     def _cut(self, samples: np.ndarray) -> list[np.ndarray]:
-        return np.split(samples, range(self._batch, len(samples), self._batch))
+        return np.array_split(samples, -(-len(samples) // self._batch))
 
     def _owners(self, split: Split) -> np.ndarray:
         """The data's own owners, or else each class dealt to the clients as its training samples are."""

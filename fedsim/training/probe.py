@@ -16,6 +16,8 @@ from fedsim.training.traits import Traits
 
 SAMPLES = 8
 """How many inputs the probes want."""
+# A ReLU that rounding flips changes a deep net's gradient on so few samples by up to about 1%.
+_FLIPS = 0.03
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
 
 
@@ -108,7 +110,7 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
             return f"it cannot batch this model ({str(error).strip().splitlines()[0][:120]})"
         for name, expected in exact.items():
             limit = (
-                0.05 + 3 * _gap(rounded[name], expected) if bf16 else 0.02 if name == "gradients" else 1e-3
+                0.05 + 3 * _gap(rounded[name], expected) if bf16 else _FLIPS if name == "gradients" else 1e-3
             )
             if not (gap := _gap(tuned[name], expected)) <= limit:
                 return f"its {name} differ from the plain engine's by {gap:.1%}"

@@ -26,6 +26,35 @@ def _linear(input: Stacked, weight: Stacked, bias: Operand | None = None) -> Sta
     return Stacked(output.view(*input.raw.shape[:-1], -1))
 
 
+@rule(F.embedding)
+def _embedding(
+    input: Operand,
+    weight: Operand,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Stacked | None:
+    """`vmap` joins the tables too, but then pads only the first client's and reads past each one's end."""
+    if max_norm is not None or scale_grad_by_freq:
+        raise NotImplementedError("an embedding with max_norm or scale_grad_by_freq")
+    if not isinstance(weight, Stacked):
+        return None
+    clients, size = weight.rows.shape[:2]
+    ids = rows_of(input, clients)
+    starts = size * torch.arange(clients, device=ids.device).view(-1, *[1] * (ids.ndim - 1))
+    output = F.embedding((ids + starts).where((ids >= 0) & (ids < size), -1), weight.rows.flatten(0, 1))
+    if padding_idx is not None:
+        output = output.where((ids != padding_idx % size)[..., None], output.detach())
+    return Stacked(output)
+
+
+@rule(F.embedding_bag)
+def _embedding_bag(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("an embedding bag")
+
+
 @rule(F.relu, torch.relu, Tensor.relu)
 def _relu(input: Stacked, inplace: bool = False) -> Stacked:
     output = input if inplace else input.twin()
