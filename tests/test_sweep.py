@@ -136,7 +136,7 @@ def test_one_bad_run_stops_the_sweep_before_any_starts(flags, reason, capsys):
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(capsys):
-    assert run_sweep("--tau 1 2 --dry-run") == 0
+    assert run_sweep("--tau 1 2 --dry-run --no-quiet") == 0
     assert "localsgd_tau=2  run" in capsys.readouterr().out and not Path("runs").exists()
 
 

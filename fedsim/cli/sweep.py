@@ -104,11 +104,11 @@ def _read(given: Values) -> tuple[SweepSettings, list[grid.Point]]:
 def _take(values: Values, kinds: dict[str, type]) -> Values:
     """Remove the values that are about the sweep as a whole, and return them."""
     taken = {}
-    for key in values.keys() & kinds:
-        value = values.pop(key)
+    for name in [name for name in values if name in kinds or kinds.get(name.removeprefix("no_")) is bool]:
+        key, value = name.removeprefix("no_"), values.pop(name)
         first, *others = value if value and isinstance(value, list) else [value]
         require(not others, f"a sweep has one {flag(key)}")
-        taken[key] = convert(key, kinds[key], first)
+        taken[key] = convert(key, kinds[key], first) if key == name else not convert(key, bool, first)
     return taken
 
 
