@@ -29,7 +29,7 @@ def watch(command: list[str], env: Mapping[str, str], log: Path, timeout: float)
             if time.perf_counter() - start > timeout:
                 raise Failed(f"no end after {timeout:g} s")
             tree |= {process, *process.children(recursive=True)}
-            peak = max(peak, sum(map(_memory, tree)))
+            peak = max(peak, sum(map(memory, tree)))
         seconds = time.perf_counter() - start
     finally:
         # What is left would slow the next contender.
@@ -49,7 +49,7 @@ def _wait(process: psutil.Popen) -> int | None:
     return None
 
 
-def _memory(process: psutil.Process) -> int:
+def memory(process: psutil.Process) -> int:
     """The proportional set size, which counts a page that several workers share once."""
     with suppress(psutil.Error):
         return process.memory_full_info().pss

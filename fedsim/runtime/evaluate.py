@@ -36,7 +36,8 @@ class Evaluator:
 
     def figures(self, model: Rows, homes: np.ndarray, last: bool) -> dict[str, float]:
         """The last round is judged in full precision, so that its figures are those of `model.pt`."""
-        dataset, figures = self._experiment.dataset, {}
+        dataset = self._experiment.dataset
+        figures: dict[str, float] = {}
         for name, split in (("test", dataset.test), ("val", dataset.val)):
             if split:
                 losses, right = self._judge(model, split, homes, last)
@@ -61,8 +62,8 @@ class Evaluator:
             if self._pulse.stop:
                 break
             self._pulse.beat()
-            for key in parts if client is not None else ():
-                if key.startswith("own/"):
+            for key in parts:
+                if client is not None and key.startswith("own/"):
                     parts[key].copy_(self._store.kept.get(key, {}).get(client, shared[key]))
             torch.default_generator.manual_seed(int(samples[0]))
             index = upload(samples, layout.device)
@@ -138,7 +139,7 @@ class Evaluator:
         layout.model.eval()
         for norm in norms:
             # At momentum 1 the running statistics are those of the latest batch alone.
-            norm.train().momentum = 1.0  # type: ignore[assignment]
+            norm.train().momentum = 1.0
         for batch in batches[group.rank :: group.size]:
             if self._pulse.stop:
                 break

@@ -51,7 +51,8 @@ class Engine(ABC):
             each = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
             losses = each.view(labels.shape).sum(1)
             loss = (losses / (labels >= 0).sum(1)).sum()
-        unused, slots = [], self.layout.slots["weights"]
+        slots = self.layout.slots["weights"]
+        unused: list[slice] = []
         grads = torch.autograd.grad(loss, leaves, allow_unused=True)
         for slot, weight, target, grad in zip(slots, views["weights"], into, grads, strict=True):
             factors = [(a.to(weight.dtype), b.to(weight.dtype)) for a, b in self.factors(slot.get())]

@@ -1,0 +1,85 @@
+"""Where one core's time goes in local steps: python benchmarks/where_time_goes.py [CONFIG ...]."""
+
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedsim.runtime import setup
+from fedsim.runtime.job import Job, set_up
+from fedsim.runtime.kit import Kit
+from fedsim.runtime.placement import Share
+from fedsim.runtime.trial import try_out
+from fedsim.settings.run import resolve
+from fedsim.training.batches import LABEL, Batches
+from fedsim.training.engines import Engine, Plain, Tuned
+
+CPU = torch.device("cpu")
+KINDS = {
+    "matrix products": ("mm",),
+    "stock convolutions": ("convolution",),
+    "pooling and normalisation": ("pool", "norm"),
+    "copies and gathers": ("copy", "gather", "index", "cat", "fill"),
+}
+
+
+def one_wave(config: str, engine: type[Engine], scratch: Path) -> Callable[[], int]:
+    """A function that takes up to 8 of a round's steps for one wave, and returns the samples."""
+    experiment = set_up(resolve({"config": config, "device": "cpu"}), scratch)
+    job, kit = Job(experiment, try_out(experiment, Share()), scratch, False), Kit(experiment, CPU)
+    workers, plan = len(job.findings.placement.devices), experiment.plan
+    trainer, store = setup.make_trainer(job, kit, engine(kit.layout, False), workers, print)
+    clients, batches = (
+        np.arange(trainer.capacity),
+        Batches(plan, experiment.members, experiment.dataset.train.labels),
+    )
+    rates, draws = plan.rates(0, plan.steps[clients])[:8], batches.draws(0, clients, trainer.width)[:8]
+
+    def train() -> int:
+        store.load(clients.tolist(), trainer.begin(rates).parts, kit.template)
+        trainer.train(draws, rates, lambda: None)
+        return int((draws[..., LABEL] >= 0).sum())
+
+    return train
+
+
+def seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def report(config: str, scratch: Path) -> None:
+    with FlopCounterMode(display=False) as counter:
+        samples = one_wave(config, Plain, scratch)()
+    train = one_wave(config, Tuned, scratch)
+    each = 1 / train() * seconds(train)
+    with torch.profiler.profile() as profile:
+        train()
+    shares: Counter[str] = Counter()
+    for event in profile.key_averages():
+        kinds = (kind for kind, words in KINDS.items() if any(word in event.key for word in words))
+        shares[next(kinds, "the rest")] += event.self_cpu_time_total
+    rate = counter.get_total_flops() / samples / each
+    print(
+        f"{config}: {each * 1e6:,.0f} µs a sample, {rate / 1e9:.0f} GFLOP/s as the plain engine counts them"
+    )
+    print("  " + ", ".join(f"{kind} {share / shares.total():.0%}" for kind, share in shares.most_common()))
+
+
+if __name__ == "__main__":
+    setup.configure_process(CPU, threads=1, deterministic=False)
+    square = torch.randn(2000, 2000)
+    print(f"A large fp32 matrix product: {2 * 2000**3 / seconds(lambda: square @ square) / 1e9:.0f} GFLOP/s")
+    for name in sys.argv[1:] or ["silo", "device", "resnet"]:
+        with tempfile.TemporaryDirectory() as folder:
+            report(name, Path(folder))
