@@ -49,6 +49,8 @@ def _cause(kind, clients):
         case "nan":
             clients.grad.fill_(torch.nan)
         case "hang":
+            if mark := os.environ.get("STRUCK"):
+                os.mkdir(mark)
             time.sleep(600)
         case "slow":
             time.sleep(0.1)

@@ -47,6 +47,20 @@ def test_a_signal_keeps_the_work_and_prints_a_command_that_goes_on(tmp_path, mon
     assert [int(row["round"]) for row in rows(folder)] == list(range(1, kept + 3))
 
 
+def test_a_second_ctrl_c_does_not_wait_for_a_stuck_worker(tmp_path):
+    env = {"TROUBLE": "hang 2 1", "STRUCK": str(tmp_path / "struck")}
+    with command(SCRIPT, *as_flags(small(tmp_path)), env=env) as process:
+        family = family_when_training(process, tmp_path / "run")
+        until(lambda: (tmp_path / "struck").exists())
+        os.killpg(process.pid, signal.SIGINT)
+        assert any("second Ctrl-C" in line for line in process.stdout)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, info(tmp_path / "run")["status"]) == (130, "interrupted")
+    assert "--resume" in errors
+    until(lambda: not alive(family))
+
+
 def test_a_signal_before_the_run_leaves_nothing(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     (model := tmp_path / "slow.py").write_text("import time\ndef model(shape, classes): time.sleep(600)")

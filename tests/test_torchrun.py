@@ -41,13 +41,15 @@ def free_port():
 def on_two_machines(folder, flags, trouble="none -1 0"):
     """Each machine's exit status, output and errors. Each has its own folder, with its own blobs.npz."""
     group = "--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()
+    # A rank that is killed cannot remove its scratch folder.
+    env = {"TROUBLE": trouble, "TMPDIR": str(folder)}
     with ExitStack() as stack:
         agents = []
         for node in (0, 1):
             if not (data := folder / f"machine{node}/blobs.npz").exists():
                 write_blobs(data)
             words = *group, "--node-rank", node, ROOT / "run_sim.py", *flags
-            agents.append(stack.enter_context(torchrun(*words, cwd=data.parent, env={"TROUBLE": trouble})))
+            agents.append(stack.enter_context(torchrun(*words, cwd=data.parent, env=env)))
         said = [agent.communicate(timeout=PATIENCE) for agent in agents]
     assert [path.name for path in (folder / "machine1").iterdir()] == ["blobs.npz"]
     return [(agent.returncode, *texts) for agent, texts in zip(agents, said, strict=True)]

@@ -106,7 +106,7 @@ class Child:
 
 
 def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: Path) -> None:
-    pulse, sending = Pulse(), threading.Lock()
+    pulse, sending, leaving = Pulse(), threading.Lock(), threading.Lock()
 
     def send(message: Any) -> None:
         with sending, suppress(OSError):
@@ -119,8 +119,9 @@ def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: P
                     pulse.stop = bool(pipe.recv())
                 send(Alive(pulse.sign()))
         # The parent is gone. The main thread may be blocked in a collective, so it is not asked.
-        shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(1)
+        with leaving:
+            shutil.rmtree(scratch, ignore_errors=True)
+            os._exit(1)
 
     for number in STOP_SIGNALS:
         signal.signal(number, pulse.ask_to_stop)
@@ -130,7 +131,12 @@ def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: P
     os.environ.update(environment)
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
-    result = cloudpickle.loads(task)(pulse, send)
+    try:
+        result = cloudpickle.loads(task)(pulse, send)
+    except BaseException:
+        # The task may have failed because the listener is removing its files, and that should finish.
+        with leaving:
+            raise
     with suppress(OSError):
         sys.stdout.flush()
     send(Result(result))
