@@ -39,5 +39,5 @@ class FedDyn(FedAvg):
         return {"delta": delta}
 
     def update(self, server: Server, mean: Message) -> None:
-        server.state["h"] += server.cohort / server.clients * mean["delta"]
+        server.state["h"] += server.fraction * mean["delta"]
         server.x += self.server_lr * (mean["delta"] + server.state["h"])

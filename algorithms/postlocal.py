@@ -21,4 +21,5 @@ class PostLocal(LocalSGD):
         require(self.switch_epoch >= 0, f"--switch-epoch must be at least 0, not {self.switch_epoch}")
 
     def lockstep(self, server: Server) -> bool:
-        return server.epoch < self.switch_epoch
+        # A whole number of epochs may be computed as a hair less.
+        return server.epoch < self.switch_epoch - 1e-9

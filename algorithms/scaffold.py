@@ -36,4 +36,4 @@ class Scaffold(FedAvg):
 
     def update(self, server: Server, mean: Message) -> None:
         super().update(server, mean)
-        server.state["c"] += server.cohort / server.clients * mean["control"]
+        server.state["c"] += server.fraction * mean["control"]

@@ -145,7 +145,7 @@ def blank_clients(x: Tensor) -> Clients:
 
 def _owned(value: Any, like: Tensor) -> Tensor:
     """A tensor that shares memory with nothing. A Python number becomes one, so that it is checkpointed."""
-    dtype = None if isinstance(value, Tensor) else like.dtype
+    dtype = like.dtype if like.is_floating_point() and not isinstance(value, Tensor) else None
     return torch.as_tensor(value, dtype=dtype, device=like.device).clone()
 
 

@@ -60,7 +60,7 @@ BASE = {
 def write_data(path, sizes):
     random = np.random.default_rng(1)
     client = np.repeat(np.arange(len(sizes)), sizes)
-    y = np.concatenate([(client + random.integers(2, size=len(client))) % 3, np.arange(30) % 3])
+    y = np.concatenate([(client + random.choice(3, len(client), p=[0.6, 0.3, 0.1])) % 3, np.arange(30) % 3])
     x = (random.normal(size=(len(y), 2, 4, 4)) + y[:, None, None, None] * np.eye(4)).astype(np.float32)
     np.savez(path, x_train=x[:-30], y_train=y[:-30], x_test=x[-30:], y_test=y[-30:], client=client)
     return path

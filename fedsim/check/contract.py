@@ -1,6 +1,5 @@
 """What an algorithm must promise. Each pair of runs differs in one thing, so a failure names its cause."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,17 +8,19 @@ from typing import Any
 
 import torch
 
-from fedsim import api
 from fedsim.check import own_loop, problem
 from fedsim.check.ranks import Ranks
 from fedsim.errors import BadInput, RunFailed
 from fedsim.results.run import Run
+from fedsim.runtime import machine
 from fedsim.runtime.job import set_up
+from fedsim.runtime.launch import launch
+from fedsim.runtime.placement import Share
 from fedsim.settings.run import resolve
 from fedsim.stages.settings import StageSettings
 
 CLIENTS = len(problem.SIZES)
-_ROUNDS, _LEARNING_ROUNDS, _LEAST_ACCURACY = 6, 20, 70.0
+_ROUNDS, _LEARNING_ROUNDS, _LEAST_ACCURACY = 6, 12, 70.0
 _ROUNDING = 1e-7
 _STATE = "Keep all state in `clients.state` and `server.state`, not on the algorithm or in a global"
 _NOISE = "random numbers are repeatable only in `init` and `update`, and only torch's"
@@ -117,9 +118,8 @@ class Contract:
 
     def _resumed(self) -> str | None:
         half = self._run("resumed", self._short | {"rounds": _ROUNDS // 2})
-        whole = api.run(
-            resume=half.path, algo=self._short["algo"], rounds=_ROUNDS, workers=1, device="cpu", quiet=True
-        )
+        again = {key: self._short[key] for key in ("algo", "rounds", "workers", "device")}
+        whole = _finished(again | {"resume": half.path})
         cause = f"The checkpoint misses something. {_STATE}; {_NOISE}."
         return _difference(_model(whole), _model(self._baseline), 0, "after --resume", cause)
 
@@ -128,9 +128,19 @@ class Contract:
         return _difference(found, _model(self._baseline), _ROUNDING, f"with --{key} {value}", cause)
 
     def _run(self, name: str, settings: dict[str, Any]) -> Run:
-        run = api.run(**settings, out=Path(tempfile.mkdtemp(dir=self._scratch)) / name, quiet=True)
-        _model(run)
-        return run
+        return _finished(settings | {"out": self._scratch / name})
+
+
+def _finished(settings: dict[str, Any]) -> Run:
+    # A share of one core means one thread. More only wait for each other on so small a model.
+    outcome = launch(settings | {"quiet": True}, Share(count=machine.cores()))
+    run = Run(outcome.folder)
+    if outcome.status == "interrupted":
+        raise KeyboardInterrupt
+    if outcome.status != "done":
+        hint = "\nLook for a division by 0, or lower --lr." if outcome.status == "diverged" else ""
+        raise RunFailed(f"the run {outcome.status}: {run.info['error']}{hint}")
+    return run
 
 
 def _judge(promise: str, test: Callable[[], str | None]) -> Verdict:
@@ -141,10 +151,6 @@ def _judge(promise: str, test: Callable[[], str | None]) -> Verdict:
 
 
 def _model(run: Run) -> dict[str, torch.Tensor]:
-    if run.status != "done":
-        raise RunFailed(
-            f"the run {run.status}: {run.info.get('error')}.\nLook for a division by 0, or lower --lr."
-        )
     return torch.load(run.path / "model.pt", weights_only=True)
 
 

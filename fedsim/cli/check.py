@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
         fixed = key.removeprefix("no_") in {*TYPES, "config", "resume"} - {*_OPEN}
         require(not fixed, f"check chooses {flag(key)} itself; it takes {_TAKES}")
     label = resolve(given).label
-    children.warm_up()
+    # A torch optimizer imports this, and each rank would otherwise spend seconds on it.
+    children.warm_up("torch._dynamo")
     # These import torch, which --help and a refused flag do without.
     from fedsim.check.contract import CLIENTS, Contract
     from fedsim.check.ranks import Ranks

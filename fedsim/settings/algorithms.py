@@ -33,6 +33,7 @@ def find(spec: Any) -> tuple[Any, type[Algorithm]]:
     if not usercode.is_reference(spec):
         name = choose("algorithm", spec, files())
         if files()[name].parent == _SHIPPED:
+            _refuse_namesake(name)
             with usercode.blamed(f"cannot load algorithms/{name}.py"):
                 module = importlib.import_module(f"fedsim.algorithms.{name}")
             return name, _as_dataclass(_class_in(vars(module), name))
@@ -70,6 +71,16 @@ def merged_defaults(algorithm: type[Algorithm]) -> dict[str, object]:
     return {key_of(key): value for layer in defaults_of(algorithm) for key, value in layer.items()}
 
 
+def _refuse_namesake(name: str) -> None:
+    """An edited copy of a built-in must not be passed over in silence. Another framework's file may be."""
+    local = Path("algorithms", f"{name}.py")
+    text = local.read_bytes() if local.is_file() else b""
+    require(
+        b"fedsim" not in text or text == (_SHIPPED / local.name).read_bytes(),
+        f"{local} differs from the built-in {name}; rename it, or choose it with --algo {local}",
+    )
+
+
 def _class_in(namespace: dict[str, Any], stem: str) -> type[Algorithm]:
     own = [
         value
@@ -105,5 +116,6 @@ def _refuse_slips(algorithm: type[Algorithm]) -> None:
     for name in methods.keys() - used:
         for hook in [] if name[0] == "_" else difflib.get_close_matches(name, unfilled, 1, 0.8):
             raise BadInput(
-                f"nothing calls {algorithm.__name__}.{name}. Did you mean {hook}? If not, start its name with _"
+                f"nothing calls {algorithm.__name__}.{name}. Did you mean {hook}? "
+                "If not, start its name with _"
             )

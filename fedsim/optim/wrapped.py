@@ -1,12 +1,4 @@
-"""fedsim's algorithms as optimizers for your own training loop, with one client in each process.
-
-    optimizer = OverlapLocalSGD(model, lr=0.1, tau=2, alpha=0.6, gmf=0.7, momentum=0.9)
-    ...
-    loss.backward(); optimizer.step(); optimizer.zero_grad()
-    optimizer.average()
-
-Only `average` and `global_model` communicate, so a step that `GradScaler` skips on one rank hangs nothing.
-"""
+"""One client of an algorithm, on top of a torch optimizer."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,8 +12,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedsim.algorithm import Algorithm
-from fedsim.algorithms.localsgd import LocalSGD as _LocalSGD
-from fedsim.algorithms.overlap import Overlap
 from fedsim.collectives import Channel
 from fedsim.errors import require
 from fedsim.hooks import Hooks, blank_clients
@@ -29,8 +19,6 @@ from fedsim.models.catalog import refuse_synchronised
 from fedsim.settings import algorithms
 from fedsim.training.layout import KINDS, STATISTICS, Layout, Rows, shift
 from fedsim.training.optimizer import unit_steps
-
-__all__ = ["LocalSGD", "OverlapLocalSGD", "Wrapped", "wrap"]
 
 
 @dataclass
@@ -249,23 +237,24 @@ class Wrapped(torch.optim.Optimizer):
 
     def _step_together(self) -> None:
         slots = self._layout.slots["weights"]
-        rates, used = self._deferred or ([float(g["lr"]) for g in self.param_groups], [False] * len(slots))
+        rates, used = self._deferred or ([0.0] * len(self.param_groups), [False] * len(slots))
         self._layout.read(self._local)
         if not self._deferred:
             self._grad.zero_()
-        counts = self._grad.new_tensor([bool(self._deferred), *used])
+        counts = self._grad.new_tensor([bool(self._deferred), *rates, *used])
         flat = self._channel.sum(self._pack([self._grad, counts]))
         grad, counts = self._unpack(flat, [self._grad.numel(), len(counts)])
         self._restart(STATISTICS)
         self._layout.write(self._local, STATISTICS)
-        stepped, *wanted = counts.tolist()
+        stepped, *rest = counts.tolist()
+        rates, wanted = [rate / (stepped or 1) for rate in rest[: len(rates)]], rest[len(rates) :]
         held, now = [slot.get().grad for slot in slots], [group["lr"] for group in self.param_groups]
         for slot, anywhere in zip(slots, wanted, strict=True):
             weight = slot.get()
             weight.grad = (
                 torch.empty_like(weight).copy_(slot.view(grad[None])[0] / stepped) if anywhere else None
             )
-        # A scheduler may have moved on since the step that these gradients belong to.
+        # A scheduler may have moved on since the step, and a rank that skipped it never saw its rate.
         self._set_rates(rates)
         self._inner.step()
         self._set_rates(now)
@@ -310,42 +299,3 @@ class Wrapped(torch.optim.Optimizer):
 
 def _shapes(tree: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), tree)
-
-
-def wrap(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    algorithm: Algorithm | type[Algorithm] | str,
-    tau: int = 1,
-    **options: Any,
-) -> Wrapped:
-    """Run `algorithm` (an instance, a class or a name) on top of any torch optimizer.
-
-    Every rank must call it, with the model on its device; rank 0's weights are broadcast. The options:
-    `samples` weights this rank in the mean (default: all alike); `keep_momentum` overrides whether the
-    optimizer's state outlives a round; `steps_per_epoch` serves algorithms that count epochs;
-    `seed` decides what the algorithm's `init` and `update` draw, and must be the same on every rank.
-    """
-    return Wrapped(model, optimizer, algorithm, tau, **options)
-
-
-class LocalSGD(Wrapped):
-    """Local SGD, with global momentum if `gmf` is above 0. Other keywords go to `torch.optim.SGD`."""
-
-    def __init__(self, model: nn.Module, lr: float, tau: int, gmf: float = _LocalSGD.gmf, **sgd: Any) -> None:
-        super().__init__(model, torch.optim.SGD(model.parameters(), lr, **sgd), _LocalSGD(gmf), tau)
-
-
-class OverlapLocalSGD(Wrapped):
-    """Overlap-Local-SGD, whose average runs behind the next steps. Other keywords go to `torch.optim.SGD`."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        lr: float,
-        tau: int,
-        alpha: float = Overlap.alpha,
-        gmf: float = Overlap.gmf,
-        **sgd: Any,
-    ) -> None:
-        super().__init__(model, torch.optim.SGD(model.parameters(), lr, **sgd), Overlap(gmf, alpha), tau)
