@@ -47,7 +47,8 @@ class Contract:
             "clients": CLIENTS,
             "model": f"{problem.__name__}:model",
             "batch_size": 8,
-            "schedule": "3 0.5",
+            # The rate changes in the middle of a round.
+            "schedule": "2.5 0.5",
             "warmup_epochs": 0,
             "eval_every": 100,
             "device": "cpu",
