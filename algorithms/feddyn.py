@@ -16,7 +16,8 @@ class FedDyn(FedAvg):
     Acar et al., "Federated learning based on dynamic regularization" (2021).
     """
 
-    defaults: ClassVar[Defaults] = {"weighting": "uniform"}
+    # The rule assumes that clients nearly solve their local problem; after a few steps it oscillates.
+    defaults: ClassVar[Defaults] = {"weighting": "uniform", "tau": 64}
     needs_mean: ClassVar[bool] = True
 
     alpha: float = 0.01

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim.algorithm import Clients, Message, Server
+from fedsim.algorithm import Clients, Defaults, Message, Server
 from fedsim.algorithms.localsgd import LocalSGD
 from fedsim.errors import require
 
@@ -17,6 +17,8 @@ class Overlap(LocalSGD):
     """
 
     overlap: ClassVar[bool] = True
+    # The pull undoes part of each round's progress, which a higher rate and the paper's tau make up for.
+    defaults: ClassVar[Defaults] = {"tau": 2, "lr": 0.15}
 
     alpha: float = 0.6
     """How far each client is pulled back to the anchor."""

@@ -1,3 +1,6 @@
+import fedsim.runtime.prelude  # noqa: F401  (before torch)
+
+# isort: split
 import pytest
 import torch
 

@@ -26,11 +26,11 @@ class RoundSettings:
     """Local steps in a round."""
     local_epochs: int | None = None
     """Passes over the client's own data in a round, in place of --tau."""
-    epochs: float | None = 8.0
+    epochs: float | None = 10.0
     """Length of the run; an epoch is as many samples, over all clients, as the training set holds."""
     rounds: int | None = None
     """Length of the run, in place of --epochs."""
-    batch_size: int = 64
+    batch_size: int = 32
     """Samples in one client's step."""
     weighting: Literal["uniform", "samples"] = "uniform"
     """How clients are weighted in the mean."""
