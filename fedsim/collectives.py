@@ -81,7 +81,7 @@ class Group(Channel):
             backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE, device_id=device_id
         )
         super().__init__()
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def any(self, *flags: bool) -> list[bool]:
         """Whether any worker raised each flag."""

@@ -62,7 +62,8 @@ def test_a_second_ctrl_c_does_not_wait_for_a_stuck_worker(tmp_path):
 
 
 def test_a_signal_before_the_run_leaves_nothing(tmp_path):
-    (scratch := tmp_path / "scratch").mkdir()
+    # As long as a cluster's scratch folder may be, and too long for a socket's path.
+    (scratch := tmp_path / ("scratch" * 15)).mkdir()
     (model := tmp_path / "slow.py").write_text("import time\ndef model(shape, classes): time.sleep(600)")
     flags = as_flags(small(tmp_path, model=f"{model}:model"))
     with command(SCRIPT, *flags, env={"TMPDIR": str(scratch)}) as process:

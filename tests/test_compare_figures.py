@@ -65,7 +65,7 @@ def test_seeds_evaluated_at_different_times_end_at_the_tables_mean():
 
 
 def test_the_timeline_shows_overlapped_transfers_under_the_next_steps():
-    make_run("runs/a", [50.0], algo="overlap", network="100Mbps,0ms", topology="server")
+    make_run("runs/a", [50.0], algo="overlap", tau=8, network="100Mbps,0ms", topology="server")
     timeline = []
     assert list(retime.replay(load().groups[0].runs[0], timeline)) == pytest.approx([0.08, 0.16])
     computing, sending = figures.timeline_figure({"a": timeline}, 1).axes[0].collections[:2]

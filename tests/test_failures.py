@@ -100,6 +100,7 @@ def test_the_watch_tells_waiting_from_freezing():
 
 def test_the_watch_allows_for_start_up_and_for_being_suspended():
     assert 120 <= watched(lambda t: [(0, False), (0, False)], 1000)[0] <= 121
+    assert 10 <= watched(lambda t: [(5, True), None], 1000)[0] <= 11
     assert watched(lambda t: [(1, False), (1, False)], 1000, gap=500) is None
 
 

@@ -20,8 +20,13 @@ class Run:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._folder = RunFolder(self.path)
-        require(self._folder.is_run(), f"{path} is not a run's folder, which has run.json and config.toml")
+
+    @property
+    def _folder(self) -> RunFolder:
+        # Checked on use: under torchrun every rank gets a `Run`, and only the first machine has the folder.
+        folder = RunFolder(self.path)
+        require(folder.is_run(), f"{self.path} is not a run's folder, which has run.json and config.toml")
+        return folder
 
     @property
     def config(self) -> dict[str, Any]:
@@ -54,7 +59,7 @@ class Run:
 
     def columns(self) -> Metrics:
         """The metrics as plain arrays."""
-        path = self.path / "metrics.csv"
+        path = self._folder.path / "metrics.csv"
         if not path.exists():
             return {key: np.empty(0) for key in COLUMNS}
         return read_metrics(path, growing=self.info.get("status") != "done")

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import types
 from collections.abc import Callable
@@ -47,9 +48,13 @@ def warm_up(*more: str) -> None:
     # Ctrl-C and a scheduler's SIGTERM reach every process. The server inherits this mask and outlasts
     # them, and so does each child until it is ready to stop in good order.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    usual = tempfile.gettempdir()
     try:
+        # The server's socket lies in this folder, and a socket's path may have only about 100 bytes.
+        tempfile.tempdir = usual if len(os.fsencode(usual)) < 60 else "/tmp"
         forkserver.ensure_running()
     finally:
+        tempfile.tempdir = usual
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 

@@ -82,16 +82,12 @@ class Watch:
             self._heard, self._moved = ([max(t, now) for t in times] for times in (self._heard, self._moved))
         self._looked = now
         signs = [self._signs.get(rank, (0, False)) for rank in range(self.workers)]
-        limits = [
-            self.timeout + 2 * INTERVAL if beats else max(self.timeout, _START_UP) for beats, _ in signs
-        ]
+        # Workers start together, so one worker's first beat ends the allowance for all.
+        started = any(beats for beats, _ in signs)
+        limit = self.timeout + 2 * INTERVAL if started else max(self.timeout, _START_UP)
         for rank, (_, waiting) in enumerate(signs):
-            if now - (self._heard if waiting else self._moved)[rank] > limits[rank]:
-                return (
-                    f"worker {rank} is frozen: it has not finished a step in {limits[rank]:.0f} s (--timeout)"
-                )
-        if now - max(self._moved) > max(limits):
-            return (
-                f"all workers are frozen in a collective: none has moved in {max(limits):.0f} s (--timeout)"
-            )
+            if now - (self._heard if waiting else self._moved)[rank] > limit:
+                return f"worker {rank} is frozen: it has not finished a step in {limit:.0f} s (--timeout)"
+        if now - max(self._moved) > limit:
+            return f"all workers are frozen in a collective: none has moved in {limit:.0f} s (--timeout)"
         return None
