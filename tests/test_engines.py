@@ -13,12 +13,14 @@ from fedsim.models.catalog import MODELS
 from fedsim.runtime.job import set_up
 from fedsim.runtime.kit import Kit
 from fedsim.settings import algorithms
+from fedsim.settings.groups import OptimizerSettings
 from fedsim.settings.run import resolve
 from fedsim.training import probe
 from fedsim.training.batches import FLIP, LEFT, SAMPLE, TOP, Batches
 from fedsim.training.engines import Plain, Tuned
 from fedsim.training.inputs import Inputs
 from fedsim.training.local import Trainer
+from fedsim.training.optimizer import RowOptimizer
 from fedsim.training.store import Store
 
 CPU = torch.device("cpu")
@@ -192,3 +194,19 @@ def test_augmentation_is_a_crop_of_the_reflected_image_or_its_mirror(tmp_path):
     for image, draw in zip(rig.kit.inputs.drawn(torch.tensor(draws)[None])[0], draws, strict=True):
         whole = padded[draw[SAMPLE]].flip(2) if draw[FLIP] else padded[draw[SAMPLE]]
         assert torch.equal(image, whole[:, draw[TOP] : draw[TOP] + 16, draw[LEFT] : draw[LEFT] + 16])
+
+
+@pytest.mark.parametrize("length", [100, 60_001])
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_rows_step_as_torchs_sgd_does_each_at_its_own_rate(length, nesterov):
+    torch.manual_seed(0)
+    rule = {"momentum": 0.9, "nesterov": nesterov, "weight_decay": 0.1}
+    x, grads, rates = torch.randn(2, length), torch.randn(3, 2, length), torch.tensor([[0.1], [0.3]])
+    rows = [row.clone() for row in x]
+    theirs = torch.optim.SGD([{"params": [rows[0]], "lr": 0.1}, {"params": [rows[1]], "lr": 0.3}], **rule)
+    state = (ours := RowOptimizer(OptimizerSettings(**rule))).state(x)
+    for grad in grads:
+        ours.step(x, grad.clone(), state, rates, [])
+        rows[0].grad, rows[1].grad = grad
+        theirs.step()
+    torch.testing.assert_close(x, torch.stack(rows))

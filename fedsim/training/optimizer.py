@@ -1,5 +1,7 @@
 """SGD and AdamW as torch defines them, on a row for each client and with a rate for each."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +10,8 @@ from fedsim.settings.groups import OptimizerSettings
 from fedsim.training.layout import Rows
 
 _BETA2, _EPS = 0.999, 1e-8
+_LONG_ROW = 50_000
+"""From this length, one fused pass over each row beats four passes over all of them."""
 
 
 def unit_steps(step: np.ndarray, momentum: float, nesterov: bool) -> np.ndarray:
@@ -50,6 +54,19 @@ class RowOptimizer:
 
     def _sgd(self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor) -> None:
         settings = self.settings
+        if x.is_cpu and settings.momentum and x.shape[1] >= _LONG_ROW:
+            rule: dict[str, Any] = {
+                "dampening": 0.0,
+                "maximize": False,
+                "is_first_step": False,
+                "nesterov": settings.nesterov,
+            }
+            rule |= {"weight_decay": settings.weight_decay, "momentum": settings.momentum}
+            for row, own, velocity, rate in zip(
+                x, grad, state["optimizer/velocity"][:, span], lr, strict=True
+            ):
+                torch._fused_sgd_([row], [own], [velocity], lr=rate, **rule)
+            return
         if settings.weight_decay:
             grad.add_(x, alpha=settings.weight_decay)
         if settings.momentum:
