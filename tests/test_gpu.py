@@ -1,8 +1,11 @@
 """`pytest -m gpu`: NCCL, CUDA against the CPU, CUDA graphs and bf16."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
-from running import weights
+from running import PATIENCE, ROOT, as_flags, info, small, weights
+from test_torchrun import free_port, torchrun
 
 import fedsim
 
@@ -47,6 +50,28 @@ def test_two_nccl_ranks_agree_with_one(tmp_path, algo):
     two = run(tmp_path / "two", algo=algo, workers=2, backend="nccl")
     assert [worker["device"] for worker in two.info["workers"]] == ["cuda:0", "cuda:1"]
     assert_agree(two, run(tmp_path / "one", algo=algo, workers=1))
+
+
+@pytest.mark.parametrize("changes", [{"algo": "overlap"}, {"algo": "fedavg", "aggregate": "median"}], ids=str)
+def test_two_nccl_ranks_on_one_card_agree_with_one(tmp_path, changes):
+    """NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own."""
+    settings = small(tmp_path, device="cuda", engine=None, workers=None, **changes)
+    group = "--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()
+    env = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+    env |= {f"NCCL_{transport}_DISABLE": "1" for transport in ("P2P", "SHM", "IB")}
+    with ExitStack() as stack:
+        agents = []
+        for node in (0, 1):
+            words = *group, "--node-rank", node, ROOT / "run_sim.py", *as_flags(settings)
+            own = env | {"NCCL_HOSTID": f"host{node}"}
+            agents.append(stack.enter_context(torchrun(*words, cwd=tmp_path, env=own)))
+        errors = [agent.communicate(timeout=PATIENCE)[1] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], errors
+    two = tmp_path / "run"
+    assert info(two)["backend"] == "nccl"
+    assert [worker["device"] for worker in info(two)["workers"]] == ["cuda:0", "cuda:0"]
+    one = fedsim.run(**settings | {"workers": 1, "out": tmp_path / "one"})
+    torch.testing.assert_close(weights(two), weights(one.path), atol=1e-4, rtol=1e-4)
 
 
 def test_workers_that_share_a_gpu_use_gloo(tmp_path):

@@ -73,7 +73,7 @@ def make_trainer(
         home = device if footprint.stored / workers < free / 2 else home
         if tuned and kit.traffic.steps_read_progress:
             note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
-        # A graph draws other dropout masks than the eager steps before it, whose number follows placement.
+        # Which steps are eager and which are replayed follows placement, so an exact run replays none.
         elif tuned and not job.experiment.settings.engine.deterministic:
             graphs = Graphs(note)
     shape = footprint.wave(workers, free) if tuned else 1, footprint.batch

@@ -27,7 +27,7 @@ class Engine(ABC):
         """[client, batch, classes]. With `keep_buffers`, changes to the buffers reach `views`."""
         for kind, slots in self.layout.slots.items():
             for slot, view in zip(slots, views[kind], strict=True):
-                slot.put(self.wrap(view))
+                slot.put(self.wrap(view, kind == "weights"))
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             output = self.unwrap(self.layout.model(self.wrap(self.arrange(inputs))))
         if keep_buffers:
@@ -45,7 +45,8 @@ class Engine(ABC):
 
         Given the [client, 1] rates of plain gradient descent, dense layers may take their step at once.
         """
-        leaves = [view.detach().requires_grad_() for view in views["weights"]]
+        # Through `data`, or autograd would take a model's change to one weight for a change to all.
+        leaves = [view.data.requires_grad_() for view in views["weights"]]
         with torch.enable_grad():
             logits = self.logits(views | {"weights": leaves}, inputs, keep_buffers=True)
             each = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
@@ -55,6 +56,7 @@ class Engine(ABC):
         unused: list[slice] = []
         grads = torch.autograd.grad(loss, leaves, allow_unused=True)
         for slot, weight, target, grad in zip(slots, views["weights"], into, grads, strict=True):
+            self.keep_assigned(slot.get(), weight)
             factors = [(a.to(weight.dtype), b.to(weight.dtype)) for a, b in self.factors(slot.get())]
             if grad is not None:
                 target.copy_(grad.to_dense())
@@ -75,8 +77,13 @@ class Engine(ABC):
     def factors(self, weight: Any) -> Factors:
         return []
 
+    def keep_assigned(self, weight: Any, rows: Tensor) -> None:
+        """A model may have set `weight.data`, as max-norm constraints do."""
+        if isinstance(weight, Tensor) and weight.data_ptr() != rows.data_ptr():
+            rows.copy_(weight)
+
     @abstractmethod
-    def wrap(self, rows: Tensor) -> Any:
+    def wrap(self, rows: Tensor, is_weight: bool = False) -> Any:
         """What the model sees in place of a tensor."""
 
     @abstractmethod
@@ -113,8 +120,8 @@ class Plain(Engine):
             return inputs.movedim(2, 4).contiguous().movedim(4, 2)
         return inputs
 
-    def wrap(self, rows: Tensor) -> Tensor:
-        one = rows.squeeze(0)
+    def wrap(self, rows: Tensor, is_weight: bool = False) -> Tensor:
+        one = (rows if is_weight else rows.data).squeeze(0)
         return (
             one if self.channels_last or one.ndim != 4 else one.clone(memory_format=torch.contiguous_format)
         )
@@ -129,11 +136,11 @@ class Tuned(Engine):
 
     name: ClassVar[str] = "tuned"
 
-    def wrap(self, rows: Tensor) -> Stacked:
-        return Stacked(rows, factors=[])
+    def wrap(self, rows: Tensor, is_weight: bool = False) -> Stacked:
+        return Stacked(rows, factors=[] if is_weight else None)
 
     def factors(self, weight: Stacked) -> Factors:
-        return weight.factors or []
+        return weight.current().factors or []
 
     def unwrap(self, value: Stacked) -> Tensor:
         return value.rows

@@ -37,7 +37,8 @@ class _Dense(torch.autograd.Function):
         for_inputs = torch.bmm(grad, weight) if ctx.needs_input_grad[0] else None
         if ctx.factors is None:
             return for_inputs, torch.bmm(grad.mT, inputs), None
-        ctx.factors.append((grad.mT, inputs))
+        # Detached, or a layer that is applied twice would keep its own graph alive for ever.
+        ctx.factors.append((grad.mT, inputs.detach()))
         return for_inputs, None, None
 
 

@@ -1,11 +1,16 @@
 """Trying a model on a few samples: what kind of model it is, and whether the tuned engine serves it."""
 
+import pickle
+import random
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -81,7 +86,8 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
     """Take one step for two unlike clients on each engine. Return the reason if the results differ."""
     rows = {kind: torch.cat([row, row]) for kind, row in start.items()}
     wobble = torch.arange(rows["weights"].shape[1], device=inputs.device).sin()
-    rows["weights"][1].mul_(wobble.mul_(0.1).add_(1))
+    # Weights that start at zero would hide whatever lies behind them.
+    rows["weights"][1].mul_(1 + 0.1 * wobble).add_(0.02 * wobble * (start["weights"][0] == 0))
     rows["buffers"][1] *= 1.1
     inputs = inputs.unflatten(0, (2, -1))
     labels = torch.arange(SAMPLES, device=inputs.device).view(2, -1) % classes
@@ -99,13 +105,25 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
                 found.setdefault(name, []).append(value)
         return {name: torch.cat(values) for name, values in found.items()}
 
+    before = _random_state(inputs.device)
     exact = results(replace(plain, bf16=False), 1)
+    # Clients in a wave would share such numbers, and a CUDA graph would repeat those of the host.
+    if _random_state(inputs.device) != before:
+        return "it draws random numbers outside dropout layers"
+    if _has_own_backward(plain, start, inputs[:1]):
+        return "it has an autograd function or a backward hook of its own"
     for bf16 in sorted({False, plain.bf16}):
         # In bf16 the plain engine's own error is the measure of what rounding can do.
         rounded = results(plain, 1) if bf16 else exact
         try:
-            with warnings.catch_warnings(action="ignore"):
+            # Checkpointing finds no device in a stand-in, and on a GPU would redraw its dropout masks.
+            with (
+                warnings.catch_warnings(action="ignore"),
+                disable_saved_tensors_hooks("it uses checkpointing"),
+            ):
                 tuned = results(Tuned(plain.layout, bf16), 2)
+                # Once with dropout, which must at least run.
+                _forward(Tuned(plain.layout, bf16), rows, inputs)
         except Exception as error:
             return f"it cannot batch this model ({str(error).strip().splitlines()[0][:120]})"
         for name, expected in exact.items():
@@ -115,6 +133,29 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
             if not (gap := _gap(tuned[name], expected)) <= limit:
                 return f"its {name} differ from the plain engine's by {gap:.1%}"
     return None
+
+
+def _random_state(device: torch.device) -> bytes:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps((random.getstate(), np.random.get_state(), [state.tolist() for state in states]))
+
+
+def _has_own_backward(plain: Plain, start: Rows, inputs: Tensor) -> bool:
+    """A `Function` takes a stand-in for a constant, and would lose that path's gradient."""
+    nodes, seen = [_forward(plain, start, inputs).grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return any(isinstance(node, BackwardCFunction) for node in seen)
+
+
+@torch.enable_grad()
+def _forward(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
+    views = engine.layout.views({kind: row.clone() for kind, row in start.items()})
+    views["weights"] = [view.data.requires_grad_() for view in views["weights"]]
+    engine.layout.model.train()
+    return engine.logits(views, inputs.clone(), keep_buffers=True)
 
 
 def _step(engine: Engine, start: Rows, inputs: Tensor, labels: Tensor) -> _Step:

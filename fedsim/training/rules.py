@@ -8,7 +8,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.training import kernels
-from fedsim.training.stacked import Operand, Stacked, grouped, is_batch, rows_of, rule, ungrouped
+from fedsim.training.stacked import (
+    Operand,
+    Stacked,
+    grouped,
+    is_batch,
+    rows_of,
+    rule,
+    shares_memory,
+    ungrouped,
+)
 
 
 def _joined(value: Operand | None, clients: int) -> Tensor | None:
@@ -20,7 +29,9 @@ def _linear(input: Stacked, weight: Stacked, bias: Operand | None = None) -> Sta
     if not isinstance(input, Stacked) or not is_batch(weight, 2):
         return None
     clients = len(input.raw)
-    output = kernels.dense(input.rows.reshape(clients, -1, input.shape[-1]), weight.rows, weight.factors)
+    # An input that is itself a weight may have taken its step by the time the factors are multiplied.
+    factors = None if shares_memory(input.rows, weight.rows) else weight.factors
+    output = kernels.dense(input.rows.reshape(clients, -1, input.shape[-1]), weight.rows, factors)
     if bias is not None:
         output = output + rows_of(bias, clients)[:, None].to(output.dtype)
     return Stacked(output.view(*input.raw.shape[:-1], -1))
@@ -56,8 +67,11 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> None:
 
 
 @rule(F.relu, torch.relu, Tensor.relu)
-def _relu(input: Stacked, inplace: bool = False) -> Stacked:
-    output = input if inplace else input.twin()
+def _relu(input: Stacked, inplace: bool = False) -> Stacked | None:
+    # Put off, it would get the gradient that a `no_grad` block denies it.
+    if not torch.is_grad_enabled() and not input.pending and input.requires_grad:
+        return None
+    output = input.written() if inplace else input.twin()
     output.owes_relu = True
     return output
 
@@ -114,14 +128,14 @@ def _in_order(rows: Tensor) -> Tensor:
 def _flatten(input: Stacked, start_dim: int = 0, end_dim: int = -1) -> Stacked | None:
     if not input.ndim:
         return None
-    return Stacked(_in_order(input.rows).flatten(start_dim % input.ndim + 1, end_dim % input.ndim + 1))
+    return input.view_of(_in_order(input.rows).flatten(start_dim % input.ndim + 1, end_dim % input.ndim + 1))
 
 
 @rule(Tensor.view, Tensor.reshape, torch.reshape)
 def _reshape(input: Stacked, *shape: Any) -> Stacked:
     # `view` would refuse the memory order, which the model's author never chose.
     sizes = shape if isinstance(shape[0], int) else shape[0]
-    return Stacked(_in_order(input.rows).reshape(len(input.raw), *sizes))
+    return input.view_of(_in_order(input.rows).reshape(len(input.raw), *sizes))
 
 
 def _add(in_place: bool, left: Any, right: Any, **kwargs: Any) -> Stacked | None:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 Rule = Callable[..., Any]
 RULES: dict[Rule, Rule] = {}
 """A rule takes the call's own arguments. It may return None to leave the call to `vmap`."""
-_IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"}
+_IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow neg abs matmul rmatmul
     and or invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
 
@@ -28,15 +28,21 @@ class Pending(NamedTuple):
 
     alone: Callable[[], Tensor]
     pooled: Callable[[], Tensor]
+    with_grad: bool
 
 
 class Stacked:
-    """Its shape is one client's. In-place calls replace its rows, so they never reach another's."""
+    """Its shape is one client's. In-place calls replace its rows, so they never reach another's.
 
-    __slots__ = ("__weakref__", "_value", "factors", "owes_relu")
+    A view of it would have changed too, so from then on that view refuses to be read.
+    """
+
+    __slots__ = ("__weakref__", "_seen", "_value", "_writes", "factors", "owes_relu")
 
     def __init__(self, rows: Tensor | Pending, owes_relu: bool = False, factors: Any = None) -> None:
         self._value = rows
+        # All views of one tensor count their writes in one list.
+        self._writes, self._seen = [0], 0
         self.factors = factors
         """Of a trainable weight: where dense layers leave its gradient, not yet multiplied out."""
         self.owes_relu = owes_relu
@@ -46,32 +52,59 @@ class Stacked:
     def put_off(cls, alone: Callable[[], Tensor], pooled: Callable[[], Tensor]) -> "Stacked":
         # The model may first need the value inside a `no_grad` block, or outside one.
         as_now = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
-        return cls(Pending(cache(as_now(lambda: alone())), as_now(lambda: pooled())))
+        return cls(Pending(cache(as_now(lambda: alone())), as_now(lambda: pooled()), torch.is_grad_enabled()))
 
     def twin(self) -> "Stacked":
-        return Stacked(self._value, self.owes_relu)
+        return Stacked(self.current()._value, self.owes_relu)
+
+    def view_of(self, rows: Tensor) -> "Stacked":
+        """These rows, as what in plain PyTorch shares this tensor's memory."""
+        view = Stacked(rows)
+        view._writes, view._seen = self._writes, self._seen
+        return view
+
+    def written(self) -> "Stacked":
+        """Every in-place call must say so here."""
+        if self.factors is not None:
+            raise NotImplementedError("its forward pass changes a weight in place")
+        self._writes[0] = self._seen = self.current()._seen + 1
+        return self
+
+    def current(self) -> "Stacked":
+        if self._seen != self._writes[0]:
+            raise NotImplementedError("it changes a tensor in place through a view, and then reads it")
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        # `x[index] += y` changes a view, and then stores it.
+        if isinstance(value, Stacked) and value._writes is self._writes and value._seen == self._seen + 1:
+            self._seen += 1
+        call(Tensor.__setitem__, self, index, value)
 
     @property
     def pending(self) -> Pending | None:
-        return self._value if isinstance(self._value, Pending) else None
+        """Only in the gradient mode that it was put off in, which whatever is joined to it would take."""
+        value = self._value
+        return value if isinstance(value, Pending) and value.with_grad == torch.is_grad_enabled() else None
 
     @property
     def raw(self) -> Tensor:
         """The rows before any ReLU that is owed."""
-        if isinstance(self._value, Pending):
-            self._value = self._value.alone()
-        return self._value
+        value = self.current()._value
+        if isinstance(value, Pending):
+            value = self._value = value.alone()
+        return value
 
     @raw.setter
     def raw(self, rows: Tensor) -> None:
-        self._value = rows
+        self.written()._value = rows
 
     @property
     def rows(self) -> Tensor:
         """[clients, *shape], in any memory order."""
         if self.owes_relu:
             with torch.enable_grad():
-                self.raw, self.owes_relu = self.raw.relu(), False
+                self._value, self.owes_relu = self.raw.relu(), False
         return self.raw
 
     @property
@@ -132,6 +165,10 @@ def rows_of(value: Operand, clients: int) -> Tensor:
     return value.rows if isinstance(value, Stacked) else value.expand(clients, *value.shape)
 
 
+def shares_memory(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage()
+
+
 def is_batch(value: Operand, ndim: int) -> bool:
     return isinstance(value, Stacked) and value.ndim == ndim
 
@@ -144,7 +181,8 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _mapped(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
-    in_place = name in _IN_PLACE or (name.endswith("_") and name[-2:] != "__") or kwargs.get("inplace")
+    underscored = name.endswith("_") and name[-2:] != "__"
+    in_place = underscored or name in _IN_PLACE or name == "__setitem__" or kwargs.get("inplace")
     leaves, structure = tree_flatten((args, kwargs))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Stacked)]
     if in_place and not isinstance(args[0], Stacked):
@@ -162,7 +200,12 @@ def _mapped(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     if in_place:
         args[0].raw = rows
         return args[0]
-    return tree_map_only(Tensor, Stacked, rows)
+
+    def wrap(result: Tensor) -> Stacked:
+        source = next((leaves[place] for place in places if shares_memory(leaves[place].raw, result)), None)
+        return Stacked(result) if source is None else source.view_of(result)
+
+    return tree_map_only(Tensor, wrap, rows)
 
 
 def _operator(name: str) -> Callable[..., Any]:
