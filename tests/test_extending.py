@@ -87,6 +87,14 @@ def test_an_error_shows_the_users_line_or_the_way_out(here, capsys, old, new, st
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("argv", "words"), [("run --algo my --help", "in full: my.py"), ("--algo my.py", "fedsim run --algo")]
+)
+def test_a_slip_on_the_command_line_names_the_way_out(here, capsys, argv, words):
+    assert main(argv.split()) == 2
+    assert words in capsys.readouterr().err
+
+
 def test_a_broken_file_in_the_folder_troubles_no_other_algorithm(here):
     (here / "algorithms" / "draft.py").write_text("def (")
     assert main(["list"]) == 0

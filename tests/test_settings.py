@@ -38,6 +38,7 @@ def parsed(line):
         ("--clients 2.5", "whole number"),
         ("--clients", "needs a value"),
         ("--clients 2 4", "fedsim sweep"),
+        ("--partition dirichlet 0.5", "did you mean dirichlet:0.5?"),
         ("--clients 2000000", "limited to 1,000,000"),
         ("--clients 241", "240"),
         ("--size 2", "given twice"),

@@ -6,7 +6,7 @@ import sys
 
 import fedsim
 from fedsim.complaints import complain, discard_output
-from fedsim.errors import BadInput, RunFailed
+from fedsim.errors import BadInput, RunFailed, require
 from fedsim.names import choose
 
 COMMANDS = {
@@ -44,5 +44,6 @@ def _dispatch(command: str, *rest: str) -> int:
     if command == "--version":
         print(f"fedsim {fedsim.__version__}")
         return 0
+    require(not command.startswith("-"), f"a command comes before the flags, as in: fedsim run {command} ...")
     # Each command is imported only when chosen, so that none pays for another's libraries.
     return importlib.import_module(f"fedsim.cli.{choose('command', command, COMMANDS)}").main([*rest])

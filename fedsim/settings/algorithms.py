@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -31,6 +32,10 @@ def files() -> dict[str, Path]:
 def find(spec: Any) -> tuple[Any, type[Algorithm]]:
     """Return the spelling of `spec` that works from any folder, and the class that it names."""
     if not usercode.is_reference(spec):
+        require(
+            fold(spec) in map(fold, files()) or not os.path.isfile(f"{spec}.py"),
+            f"unknown algorithm {spec!r}. To use your file, name it in full: {spec}.py",
+        )
         name = choose("algorithm", spec, files())
         if files()[name].parent == _SHIPPED:
             _refuse_namesake(name)

@@ -22,6 +22,8 @@ SWITCHES: dict[str, tuple[Values, Values]] = {
     "p": ({}, {}),
     "save": ({}, {}),
 }
+# These take NAME:NUMBER, which people type with a space.
+_WITH_NUMBER = ("partition", "compress", "aggregate")
 
 
 def key_of(name: str) -> str:
@@ -48,6 +50,10 @@ def read_flags(argv: list[str]) -> Values:
     """The command line as values; a bare flag is true."""
     values: Values = {}
     for key, words in split_flags(argv).items():
+        require(
+            key not in _WITH_NUMBER or len(words) != 2 or not words[1][:1].isdigit(),
+            f"{flag(key)} takes one value; did you mean {':'.join(words)}?",
+        )
         require(
             len(words) < 2 or key == "schedule",
             f"{flag(key)} takes one value, not {len(words)}; `fedsim sweep` takes lists",
