@@ -33,6 +33,7 @@ def parsed(line):
         ("--schedule cosin", "Did you mean cosine?"),
         ("--device gpu", "cuda"),
         ("--batch-sise 3", "Did you mean --batch-size?"),
+        ("--learning-rate 0.1", "Did you mean --lr?"),
         ("--algo fedavg --alpha 0.1", "dirichlet:ALPHA"),
         ("--clients 0", "--clients must be above 0"),
         ("--clients 2.5", "whole number"),

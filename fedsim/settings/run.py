@@ -44,6 +44,8 @@ TYPES = {name: kind for group in GROUPS.values() for name, kind in types_of(grou
 # Giving one of a pair displaces the other's value from any weaker source.
 RIVALS = (("tau", "local_epochs"), ("epochs", "rounds"), ("dp_noise", "dp_epsilon"))
 _OPTIONAL = {field.name for group in GROUPS.values() for field in fields(group) if field.default is None}
+# Other simulators' names, which are too unlike fedsim's for the nearest spelling to help.
+_ELSEWHERE = {"algorithm": "algo", "strategy": "algo", "learning_rate": "lr", "local_steps": "tau"}
 _RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "help"}
 
 
@@ -196,6 +198,8 @@ def _check(layer: Values, own: dict[str, Any], label: str) -> Values:
 
 
 def _refuse_foreign(key: str, label: str) -> None:
+    if key in _ELSEWHERE:
+        raise BadInput(f"unknown setting {flag(key)!r}. Did you mean {flag(_ELSEWHERE[key])}?")
     owners = [name for name in algorithms.shipped() if key in algorithms.flags_of(name)]
     hint = " For a Dirichlet split use --partition dirichlet:ALPHA." if key == "alpha" else ""
     require(not owners, f"{flag(key)} belongs to {', '.join(owners)}, not to {label}.{hint}")
