@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from fedsim.errors import require
+from fedsim.fields import flag
 from fedsim.runtime import children
-from fedsim.settings.fields import flag
 from fedsim.settings.run import TYPES, resolve
 from fedsim.settings.sources import read_flags, spell_out
 

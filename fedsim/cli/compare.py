@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.cli.parser import Parser
 from fedsim.errors import BadInput, require
+from fedsim.fields import Typed, convert, flag, help_of, types_of
 from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
-from fedsim.settings.fields import Typed, convert, flag, help_of, types_of
 
 if TYPE_CHECKING:
     from fedsim.results.curves import View

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
 
-from fedsim.settings.fields import flag, help_of, types_of
+from fedsim.fields import flag, help_of, types_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from fedsim.cli import flags
 from fedsim.data.settings import DataSettings
+from fedsim.fields import convert
 from fedsim.runtime.job import set_up
-from fedsim.settings.fields import convert
 from fedsim.settings.run import resolve
 from fedsim.settings.sources import read_flags
 

@@ -11,10 +11,10 @@ from shlex import quote
 
 from fedsim.cli import compare, flags
 from fedsim.errors import BadInput, require
+from fedsim.fields import convert, flag, positive, types_of
 from fedsim.results.folder import RunFolder
 from fedsim.results.run import Run
 from fedsim.runtime.launch import stopped_by_signals
-from fedsim.settings.fields import convert, flag, positive, types_of
 from fedsim.settings.sources import Values, key_of, read_config, split_flags
 from fedsim.sweep import grid, plan, pool
 from fedsim.sweep.plan import Entry

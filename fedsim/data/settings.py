@@ -8,8 +8,8 @@ from typing import Any
 
 from fedsim import usercode
 from fedsim.errors import BadInput, require
+from fedsim.fields import positive
 from fedsim.names import choose, fold
-from fedsim.settings.fields import positive
 
 DATASETS = {
     "cifar10": "50,000 colour images of 32×32 in 10 classes",

@@ -7,10 +7,10 @@ from typing import Any
 
 from fedsim.data.settings import DATASETS
 from fedsim.errors import BadInput, require
+from fedsim.fields import convert, flag, types_of
 from fedsim.results.folder import RunFolder
 from fedsim.runtime import checkpoint
 from fedsim.runtime.job import Experiment, Findings
-from fedsim.settings.fields import convert, flag, types_of
 from fedsim.settings.run import GROUPS, RunSettings, resolve
 from fedsim.settings.sources import spell_out
 

@@ -12,8 +12,8 @@ from typing import Any
 from fedsim import usercode
 from fedsim.algorithm import Algorithm
 from fedsim.errors import BadInput, require
+from fedsim.fields import types_of
 from fedsim.names import choose, fold
-from fedsim.settings.fields import types_of
 from fedsim.settings.sources import key_of
 
 _SHIPPED = Path(__file__).parent.parent / "algorithms"

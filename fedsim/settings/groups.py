@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedsim.errors import BadInput, require
+from fedsim.fields import at_least, at_most, positive
 from fedsim.names import choose
-from fedsim.settings.fields import at_least, at_most, positive
 
 MAX_CLIENTS = 1_000_000
 MAX_ROUNDS = 10_000_000

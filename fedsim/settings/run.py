@@ -8,12 +8,12 @@ from fedsim import usercode
 from fedsim.algorithm import Algorithm
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
+from fedsim.fields import convert, flag, types_of
 from fedsim.models import catalog
 from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
 from fedsim.results.trackers import TrackerSettings
 from fedsim.settings import algorithms
-from fedsim.settings.fields import convert, flag, types_of
 from fedsim.settings.groups import (
     EngineSettings,
     ModelSettings,

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import BadInput, require
+from fedsim.fields import Typed, convert, flag
 from fedsim.names import choose
-from fedsim.settings.fields import Typed, convert, flag
 
 Values = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from fedsim.algorithm import Algorithm
 from fedsim.errors import BadInput, require
+from fedsim.fields import at_least, positive
 from fedsim.names import choose
-from fedsim.settings.fields import at_least, positive
 
 # Each kind with the default of its number; None where it takes none.
 COMPRESSORS = {"bf16": None, "quantize": 8, "topk": 0.01, "lowrank": 4}

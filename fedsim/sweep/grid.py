@@ -10,10 +10,10 @@ from typing import Any
 
 from fedsim import usercode
 from fedsim.errors import BadInput, require
+from fedsim.fields import Typed, flag, types_of
 from fedsim.names import fold
 from fedsim.results.grouping import show
 from fedsim.settings import algorithms
-from fedsim.settings.fields import Typed, flag, types_of
 from fedsim.settings.run import DEFAULT_ALGORITHM, RIVALS, TYPES, RunSettings, resolve
 from fedsim.settings.sources import SWITCHES, Values, key_of, spell_out
 
