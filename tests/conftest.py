@@ -1,6 +1,3 @@
-import fedsim.runtime.prelude  # noqa: F401  (before torch)
-
-# isort: split
 import pytest
 import torch
 

@@ -38,6 +38,8 @@ def stacked(function, tensors):
 def test_winograd_is_a_convolution(clients, batch, size, padding):
     tensors = operands(clients, batch, 3, 4, size, (3, 3))
     assert_same(winograd.conv3x3(*tensors, padding), lambda *own: F.conv2d(*own, padding=padding), tensors)
+    pooled = winograd.conv3x3(*tensors, padding, pool=True)
+    assert_same(pooled, lambda *own: F.max_pool2d(F.conv2d(*own, padding=padding), 2), tensors)
 
 
 def test_winograd_in_fp32_is_right_to_rounding():

@@ -12,8 +12,8 @@ import sys
 import tempfile
 import threading
 import types
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -30,6 +30,9 @@ Task = Callable[[Pulse, Callable[[Any], None]], Any]
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _STARTING = threading.Lock()
+# Idle OpenMP threads spin for milliseconds by default, which slows a run fifty-fold on a busy machine.
+# This is read only as torch loads, and the user's own value wins.
+_AT_START = {"GOMP_SPINCOUNT": "3000"}
 
 
 class Alive(NamedTuple):
@@ -42,20 +45,31 @@ class Result(NamedTuple):
 
 def warm_up(*more: str) -> None:
     """Start the server if need be. It imports torch and `more` modules while the caller goes on."""
-    _CONTEXT.set_forkserver_preload(["fedsim.runtime.prelude", "torch", "fedsim.runtime.worker", *more])
+    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker", *more])
     # First, because starting it unblocks the signals below.
     resource_tracker.ensure_running()
     # Ctrl-C and a scheduler's SIGTERM reach every process. The server inherits this mask and outlasts
     # them, and so does each child until it is ready to stop in good order.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    usual = tempfile.gettempdir()
     try:
-        # The server's socket lies in this folder, and a socket's path may have only about 100 bytes.
-        tempfile.tempdir = usual if len(os.fsencode(usual)) < 60 else "/tmp"
-        forkserver.ensure_running()
+        with _STARTING, _surroundings_of_server():
+            forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _surroundings_of_server() -> Iterator[None]:
+    usual, added = tempfile.gettempdir(), _AT_START.keys() - os.environ.keys()
+    # The server's socket lies in this folder, and a socket's path may have only about 100 bytes.
+    tempfile.tempdir = usual if len(os.fsencode(usual)) < 60 else "/tmp"
+    os.environ.update({name: _AT_START[name] for name in added})
+    try:
+        yield
     finally:
         tempfile.tempdir = usual
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        for name in added:
+            del os.environ[name]
 
 
 class Child:

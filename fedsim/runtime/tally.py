@@ -11,6 +11,8 @@ from fedsim.training.inputs import upload
 # In fixed point the total depends neither on the order of clients nor on where a run was resumed.
 LOSS_UNIT = 2**20
 _NEVER = 2**62
+_CPU_BLOCK = 2**16
+"""So many differences stay in the cache between their three uses."""
 
 
 class Tally:
@@ -60,9 +62,13 @@ class Drift:
         self._squares: list[Tensor] = []
 
     def add(self, x: Tensor, shares: np.ndarray) -> None:
-        offsets = x - self._origin
-        self._mean.add(offsets, shares)
-        self._squares.append(torch.linalg.vecdot(offsets, offsets) * upload(shares, x.device))
+        squares = x.new_zeros(len(x), dtype=torch.float64)
+        block = max(_CPU_BLOCK // len(x), 4096) if x.is_cpu else x.shape[1]
+        for start in range(0, x.shape[1], block):
+            offsets = x[:, start : start + block] - self._origin[start : start + block]
+            self._mean.add(offsets, shares, start)
+            squares += offsets.square_().sum(1)
+        self._squares.append(squares * upload(shares, x.device))
 
     def result(self) -> float:
         mean = self._mean.result()

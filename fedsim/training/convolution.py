@@ -45,7 +45,8 @@ def _conv2d(
     if torch.is_autocast_enabled("cpu"):
         return Stacked(stock(images))
     if (height, width) == (3, 3) and winograd.pays(images, kernel, padding):
-        return Stacked(winograd.conv3x3(images, kernel, offset, padding))
+        alone = partial(winograd.conv3x3, images, kernel, offset, padding)
+        return Stacked.put_off(alone, partial(alone, pool=True))
     if inputs < 8 and images.requires_grad:
         return Stacked(thin.InputGradient.apply(stock(images.detach()), images, kernel.detach(), padding))
     return Stacked(stock(images))
