@@ -30,9 +30,13 @@ Task = Callable[[Pulse, Callable[[Any], None]], Any]
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _STARTING = threading.Lock()
-# Idle OpenMP threads spin for milliseconds by default, which slows a run fifty-fold on a busy machine.
-# This is read only as torch loads, and the user's own value wins.
-_AT_START = {"GOMP_SPINCOUNT": "3000"}
+# These are read only as a process starts. The user's own values win.
+_AT_START = {
+    # Idle OpenMP threads spin for milliseconds by default, which slows a run fifty-fold on a busy machine.
+    "GOMP_SPINCOUNT": "3000",
+    # Huge pages make the first touch of a large tensor several times cheaper.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 class Alive(NamedTuple):

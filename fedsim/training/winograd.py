@@ -123,12 +123,12 @@ class _Convolution(torch.autograd.Function):
             if for_kernel:
                 total.baddbmm_(products.mT, spectra[number], beta=min(number, 1))
             if for_images:
-                target = _tiles(into.zero_(), 6, 4)
+                target = _tiles(into, 6, 4)
                 values = (of_tile.T @ torch.bmm(products, kernels).view(36, -1)).view(target.shape)
-                # Tiles overlap by two pixels, so each quarter is added by itself.
-                for rows in (slice(4), slice(4, 6)):
-                    for columns in (slice(4), slice(4, 6)):
-                        target[rows, columns].add_(values[rows, columns])
+                # Tiles overlap by two pixels, so the margins are added after the cores, one at a time.
+                into[:, :, -2:], into[:, :, :, -2:], target[:4, :4] = 0, 0, values[:4, :4]
+                for margin in (np.s_[:4, 4:], np.s_[4:, :4], np.s_[4:, 4:]):
+                    target[margin].add_(values[margin])
         taps = (of_kernel.T @ total.view(36, -1)).view(3, 3, clients, outputs, inputs)
         top, left = ctx.pad
         return (
