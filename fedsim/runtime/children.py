@@ -34,8 +34,6 @@ _STARTING = threading.Lock()
 _AT_START = {
     # Idle OpenMP threads spin for milliseconds by default, which slows a run fifty-fold on a busy machine.
     "GOMP_SPINCOUNT": "3000",
-    # Huge pages make the first touch of a large tensor several times cheaper.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 
