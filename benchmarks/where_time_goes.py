@@ -42,7 +42,7 @@ def one_wave(config: str, engine: type[Engine], scratch: Path) -> Callable[[], i
     rates, draws = plan.rates(0, plan.steps[clients])[:8], batches.draws(0, clients, trainer.width)[:8]
 
     def train() -> int:
-        store.load(clients.tolist(), trainer.begin(rates).parts, kit.template)
+        store.load(clients.tolist(), trainer.begin(rates).parts)
         trainer.train(draws, rates, lambda: None)
         return int((draws[..., LABEL] >= 0).sum())
 

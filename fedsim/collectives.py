@@ -119,6 +119,3 @@ class Group(Channel):
         with self._waiting():
             dist.all_to_all_single(incoming, outgoing, received, sent)
         return incoming
-
-    def close(self) -> None:
-        dist.destroy_process_group()

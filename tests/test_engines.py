@@ -60,7 +60,7 @@ class Rig:
             for number in range(rounds):
                 rates = plan.rates(number, plan.steps[clients])
                 rows = trainer.begin(rates)
-                Store(kit.template, kit.layout.device).load(clients.tolist(), rows.parts, kit.template)
+                Store(kit.template, kit.layout.device).load(clients.tolist(), rows.parts)
                 with torch.no_grad():
                     trainer.train(self.batches.draws(number, clients, trainer.width), rates, lambda: None)
             found.append(

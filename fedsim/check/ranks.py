@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from fedsim import usercode
 from fedsim.errors import RunFailed
 from fedsim.runtime import children
+from fedsim.runtime.launch import scratch_folder
 from fedsim.runtime.worker import keep_to_loopback
 
 _PATIENCE = 300.0
@@ -49,8 +49,7 @@ class Ranks:
 
     def _start(self) -> None:
         children.warm_up()
-        folder = tempfile.TemporaryDirectory(prefix="fedsim-", ignore_cleanup_errors=True)
-        scratch = Path(self._stack.enter_context(folder))
+        scratch = self._stack.enter_context(scratch_folder())
         self._store, self._calls = dist.FileStore(str(scratch / "group")), itertools.count()
         for rank in range(self.size):
             self._ranks.append(children.Child(partial(_serve, rank, self.size, scratch), scratch))

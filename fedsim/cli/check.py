@@ -1,13 +1,12 @@
 """`fedsim check`."""
 
-import tempfile
 import textwrap
 from contextlib import closing
-from pathlib import Path
 
 from fedsim.errors import require
 from fedsim.fields import flag
 from fedsim.runtime import children
+from fedsim.runtime.launch import scratch_folder
 from fedsim.settings.run import TYPES, resolve
 from fedsim.settings.sources import read_flags, spell_out
 
@@ -41,8 +40,8 @@ def main(argv: list[str]) -> int:
     from fedsim.check.ranks import Ranks
 
     broken = 0
-    with tempfile.TemporaryDirectory(prefix="fedsim-") as scratch, closing(Ranks(CLIENTS)) as ranks:
-        for verdict in Contract(given, Path(scratch), ranks).verdicts():
+    with scratch_folder() as scratch, closing(Ranks(CLIENTS)) as ranks:
+        for verdict in Contract(given, scratch, ranks).verdicts():
             print(f"{'FAILED' if verdict.fault else 'ok':<8}{verdict.promise}", flush=True)
             for line in (verdict.fault or "").splitlines():
                 print(textwrap.fill(line, 108, initial_indent=" " * 8, subsequent_indent=" " * 8))

@@ -1,6 +1,5 @@
 """`fedsim partition`."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from fedsim.cli import flags
 from fedsim.data.settings import DataSettings
 from fedsim.fields import convert
 from fedsim.runtime.job import set_up
+from fedsim.runtime.launch import scratch_folder
 from fedsim.settings.run import resolve
 from fedsim.settings.sources import read_flags
 
@@ -32,8 +32,8 @@ def main(argv: list[str]) -> int:
     from fedsim.results import figures  # matplotlib is slow to load, and --help does without it
 
     figures.check_suffix(picture)
-    with tempfile.TemporaryDirectory(prefix="fedsim-") as scratch:
-        experiment = set_up(settings, Path(scratch))
+    with scratch_folder() as scratch:
+        experiment = set_up(settings, scratch)
     counts, sizes = experiment.class_counts, experiment.plan.sizes
     print(
         f"{experiment.settings.data.partition}: {sizes.sum():,} samples over {len(sizes):,} clients; "

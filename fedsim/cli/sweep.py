@@ -10,9 +10,10 @@ from pathlib import Path
 from shlex import quote
 
 from fedsim.cli import compare, flags
+from fedsim.complaints import complain
 from fedsim.errors import BadInput, require
 from fedsim.fields import convert, flag, positive, types_of
-from fedsim.results.folder import RunFolder
+from fedsim.results.folder import RunFolder, check_name
 from fedsim.results.run import Run
 from fedsim.runtime.launch import stopped_by_signals
 from fedsim.settings.sources import Values, key_of, read_config, split_flags
@@ -47,10 +48,7 @@ class SweepSettings:
 
     def __post_init__(self) -> None:
         positive(self, "jobs")
-        require(
-            not Path(self.name).is_absolute() and ".." not in Path(self.name).parts,
-            f"--name {self.name} points outside runs/; give a path with --out",
-        )
+        check_name(self.name)
 
     @property
     def folder(self) -> Path:
@@ -82,7 +80,7 @@ def main(argv: list[str]) -> int:
             ended = _run(settings, due, jobs, stop)
         entries = [ended.get(entry.folder, entry) for entry in entries]
         if stop.is_set() and any(entry.due for entry in entries):
-            print(f"fedsim: interrupted ({_tally(entries)}); {_AGAIN}", file=sys.stderr)
+            complain(f"interrupted ({_tally(entries)}); {_AGAIN}")
             return 130
     _summarise(settings, entries)
     return int(any(entry.status != "done" for entry in entries))
@@ -133,7 +131,7 @@ def _run(settings: SweepSettings, due: list[Entry], jobs: int, stop: threading.E
                 print(head, "failed: " * (entry.status == "failed") + entry.message, file=sys.stderr)
     except KeyboardInterrupt:
         # A second Ctrl-C does not wait for threads. Workers end with their parent, and checkpoints are whole.
-        print(f"fedsim: interrupted; {_AGAIN}", file=sys.stderr)
+        complain(f"interrupted; {_AGAIN}")
         os._exit(130)
     return ended
 

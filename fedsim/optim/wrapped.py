@@ -17,7 +17,7 @@ from fedsim.errors import require
 from fedsim.hooks import Hooks, blank_clients
 from fedsim.models.catalog import refuse_synchronised
 from fedsim.settings import algorithms
-from fedsim.training.layout import KINDS, STATISTICS, Layout, Rows, shift
+from fedsim.training.layout import KINDS, STATISTICS, Layout, Rows, cloned, shapes_of, shift
 from fedsim.training.optimizer import unit_steps
 
 
@@ -147,7 +147,7 @@ class Wrapped(torch.optim.Optimizer):
         """Put the global model into the module for a while, to evaluate or save it. Every rank must enter."""
         self._wait()
         own = self._layout.read()
-        rows = {kind: row.clone() for kind, row in own.items()}
+        rows = cloned(own)
         parts = self._layout.parts(rows)
         for kind in (kind for kind in KINDS if kind in parts):
             change = (parts[kind] - self._shared[kind]).to(self._grad.dtype) * self._share
@@ -174,7 +174,7 @@ class Wrapped(torch.optim.Optimizer):
         self._wait()
         own = state_dict.get("fedsim", {"tensors": None})
         require(
-            _shapes(own["tensors"]) == _shapes(self._tensors()),
+            shapes_of(own["tensors"]) == shapes_of(self._tensors()),
             "this state was not saved by a fedsim optimizer with the same model and algorithm",
         )
         self._inner.load_state_dict({key: value for key, value in state_dict.items() if key != "fedsim"})
@@ -295,7 +295,3 @@ class Wrapped(torch.optim.Optimizer):
     def _restart(self, kinds: tuple[str, ...]) -> None:
         for kind in self._shared.keys() & kinds:
             self._parts[kind].copy_(self._shared[kind])
-
-
-def _shapes(tree: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), tree)

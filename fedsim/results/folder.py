@@ -54,6 +54,13 @@ def inert(text: str) -> str:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def check_name(name: str) -> None:
+    require(
+        not Path(name).is_absolute() and ".." not in Path(name).parts,
+        f"--name {name} points outside runs/; give a path with --out",
+    )
+
+
 class RunFolder:
     """A handle on a folder. Only `create` and `reopen` take its lock, which dies with their process."""
 
@@ -65,10 +72,7 @@ class RunFolder:
     def create(cls, out: str | None, name: str | None, stem: str) -> Self:
         """Claim `out`, or else runs/`name`, or else a new folder in runs/ that is named after `stem`."""
         if name and not out:
-            require(
-                not Path(name).is_absolute() and ".." not in Path(name).parts,
-                f"--name {name} points outside runs/; give a path with --out",
-            )
+            check_name(name)
         folder = cls(os.path.expanduser(out) if out else Path("runs", name or ""))
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -91,7 +95,7 @@ class RunFolder:
         """Claim the folder of an earlier run, to go on with it."""
         folder = cls(os.path.expanduser(path))
         require(os.path.exists(folder.path), f"no such folder: {folder.path}")
-        require(folder.is_run(), f"{folder.path} is not a run's folder, which has run.json and config.toml")
+        folder.require_run()
         folder.read_info()
         try:
             folder._take_lock()
@@ -107,6 +111,9 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return (self.path / "run.json").is_file() and (self.path / "config.toml").is_file()
+
+    def require_run(self) -> None:
+        require(self.is_run(), f"{self.path} is not a run's folder, which has run.json and config.toml")
 
     def is_held(self) -> bool:
         """Whether a live process has claimed the folder."""

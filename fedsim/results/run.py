@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedsim.errors import require
 from fedsim.results.folder import COLUMNS, RunFolder
 from fedsim.results.metrics import Metrics, read_metrics
 
@@ -25,7 +24,7 @@ class Run:
     def _folder(self) -> RunFolder:
         # Checked on use: under torchrun every rank gets a `Run`, and only the first machine has the folder.
         folder = RunFolder(self.path)
-        require(folder.is_run(), f"{self.path} is not a run's folder, which has run.json and config.toml")
+        folder.require_run()
         return folder
 
     @property

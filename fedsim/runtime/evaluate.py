@@ -1,7 +1,7 @@
 """Evaluation, shared between the workers. It works on copies, and changes no training state."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from fedsim.seeding import stream
 from fedsim.stages.exchange import Reducer
 from fedsim.training.engines import Engine
 from fedsim.training.inputs import Inputs, upload
-from fedsim.training.layout import Rows
+from fedsim.training.layout import STATISTICS, Rows, cloned
 from fedsim.training.store import Store
 
 _RECOMPUTE_BATCHES, _RECOMPUTE_BATCH = 50, 256
@@ -32,6 +32,7 @@ class Evaluator:
         splits = filter(None, (dataset.test, dataset.val))
         self._inputs = {split: Inputs(dataset, split, layout.device, layout.dtype) for split in splits}
         room = 2**30 if layout.device.type == "cuda" else 2**24
+        self._owners = cache(self._find_owners)
         self._batch = int(np.clip(room // max(1, job.findings.traits.sample_bytes), 32, 2048))
 
     def figures(self, model: Rows, homes: np.ndarray, last: bool) -> dict[str, float]:
@@ -53,7 +54,7 @@ class Evaluator:
         """Each sample's loss, and whether it was right. Without `homes`, no personal layers are used."""
         layout, group = self._kit.layout, self._reducer.group
         engine = replace(self._engine, bf16=False) if last else self._engine
-        rows = {kind: row.clone() for kind, row in model.items()}
+        rows = cloned(model)
         views, parts, shared = layout.views(rows), layout.parts(rows), layout.parts(model)
         results = torch.zeros(2, len(split), dtype=torch.float64, device=layout.device)
         labels = upload(split.labels, layout.device)
@@ -89,7 +90,7 @@ class Evaluator:
     def _cut(self, samples: np.ndarray) -> list[np.ndarray]:
         return np.array_split(samples, -(-len(samples) // self._batch))
 
-    def _owners(self, split: Split) -> np.ndarray:
+    def _find_owners(self, split: Split) -> np.ndarray:
         """The data's own owners, or else each class dealt to the clients as its training samples are."""
         if split.owners is not None and self._experiment.settings.data.partition == "natural":
             return split.owners
@@ -126,7 +127,7 @@ class Evaluator:
     def with_fresh_statistics(self, model: Rows, weights: Tensor) -> Rows:
         """`model` with these weights, and with BatchNorm statistics recomputed for them on training data."""
         layout, group = self._kit.layout, self._reducer.group
-        fresh = {kind: row.clone() for kind, row in (model | {"weights": weights}).items()}
+        fresh = cloned(model | {"weights": weights})
         norms = {
             m: m.momentum for m in layout.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)
         }
@@ -144,7 +145,7 @@ class Evaluator:
             if self._pulse.stop:
                 break
             self._pulse.beat()
-            rows = fresh | {kind: fresh[kind].clone() for kind in ("buffers", "counters")}
+            rows = fresh | {kind: fresh[kind].clone() for kind in STATISTICS}
             views = layout.views(rows)
             self._engine.logits(
                 views, self._kit.inputs[upload(batch, layout.device)][None], keep_buffers=True

@@ -19,7 +19,7 @@ from fedsim.seeding import derive
 from fedsim.stages.exchange import Exchange, Reducer
 from fedsim.stages.uplink import faulty_clients
 from fedsim.training.batches import LABEL, Batches
-from fedsim.training.layout import Rows, shift
+from fedsim.training.layout import Rows, cloned, shift
 from fedsim.training.local import Trainer, Wave
 from fedsim.training.store import Store
 
@@ -167,7 +167,7 @@ class Rounds:
 
     def _load(self, clients: np.ndarray, rates: np.ndarray) -> Wave:
         wave = self._trainer.begin(rates)
-        self.store.load(clients.tolist(), wave.parts, self._kit.template)
+        self.store.load(clients.tolist(), wave.parts)
         return wave
 
     def _draws(self, number: int, clients: np.ndarray) -> np.ndarray:
@@ -221,7 +221,7 @@ class Rounds:
     def global_model(self) -> Rows:
         """The server's model, with the clients' mean for whatever they keep for themselves."""
         kit = self._kit
-        model = {kind: row.clone() for kind, row in kit.model.items()}
+        model = cloned(kit.model)
         parts = {k: part for k, part in kit.layout.parts(model).items() if k in kit.kept("round")}
         if not parts:
             return model

@@ -13,7 +13,7 @@ from fedsim.runtime import checkpoint
 from fedsim.runtime.job import Job
 from fedsim.runtime.pulse import Pulse
 from fedsim.runtime.rounds import Rounds
-from fedsim.training.layout import Layout, Rows
+from fedsim.training.layout import Layout, Rows, shapes_of
 from fedsim.training.store import Kept
 
 _LEAST_GAP, _MOST_COST = 30.0, 0.01
@@ -50,7 +50,10 @@ class Saver:
         if state:
             template, now = self._rounds.store.template, self._rounds.state_dict()
             require(
-                all(_shapes(state[name]) == _shapes(now[name]) for name in ("model", "server", "optimizer"))
+                all(
+                    shapes_of(state[name]) == shapes_of(now[name])
+                    for name in ("model", "server", "optimizer")
+                )
                 and state["clients"].keys() <= template.keys(),
                 "the checkpoint does not fit the model and algorithm as their files are now; put them back",
             )
@@ -89,7 +92,3 @@ def _of(kept: Kept, chosen: Any) -> Kept:
     return {
         key: {client: row for client, row in rows.items() if chosen[client]} for key, rows in kept.items()
     }
-
-
-def _shapes(rows: Rows) -> dict[str, Any]:
-    return {key: row.shape for key, row in rows.items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsim.training import convolution, rules  # noqa: F401  (they register the rules)
 from fedsim.training.kernels import Factors
-from fedsim.training.layout import Layout
+from fedsim.training.layout import STATISTICS, Layout
 from fedsim.training.stacked import Stacked
 
 Views = dict[str, list[Tensor]]
@@ -31,7 +31,7 @@ class Engine(ABC):
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             output = self.unwrap(self.layout.model(self.wrap(self.arrange(inputs))))
         if keep_buffers:
-            for kind in ("buffers", "counters"):
+            for kind in STATISTICS:
                 for slot, view in zip(self.layout.slots[kind], views[kind], strict=True):
                     # Through `data`, since autograd would take this for a change to what it has saved.
                     view.data.copy_(self.unwrap(slot.get()).detach())

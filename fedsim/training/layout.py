@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 Rows = dict[str, Tensor]
 KINDS = ("weights", "buffers", "counters")
 """Trainable weights, floating-point buffers and integer buffers. All else in a model is constant."""
 STATISTICS = KINDS[1:]
+
+
+def cloned(rows: Mapping[str, Tensor]) -> Rows:
+    return {key: row.clone() for key, row in rows.items()}
+
+
+def shapes_of(tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), tree)
 
 
 def shift(rows: Iterable[Tensor], changes: Tensor) -> None:

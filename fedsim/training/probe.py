@@ -15,8 +15,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fedsim.errors import require
+from fedsim.training.batches import NO_LABEL
 from fedsim.training.engines import Engine, Plain, Tuned
-from fedsim.training.layout import Layout, Rows
+from fedsim.training.layout import STATISTICS, Layout, Rows, cloned
 from fedsim.training.traits import Traits
 
 SAMPLES = 8
@@ -55,7 +56,7 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
     except RuntimeError:
         engine = replace(engine, channels_last=False)
         pair = _step(engine, start, inputs[None, :2], labels[:, :2])
-    labels[0, 2] = -100
+    labels[0, 2] = NO_LABEL
     saved: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -65,10 +66,10 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         filled = _step(engine, start, inputs[None, :3], labels)
-    changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in ("buffers", "counters"))
+    changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in STATISTICS)
     try:
         with torch.no_grad():
-            engine.logits(layout.views({k: v.clone() for k, v in start.items()}), inputs[None, :1])
+            engine.logits(layout.views(cloned(start)), inputs[None, :1])
         smallest = 1
     except (ValueError, RuntimeError, IndexError):
         smallest = 2
@@ -152,7 +153,7 @@ def _has_own_backward(plain: Plain, start: Rows, inputs: Tensor) -> bool:
 
 @torch.enable_grad()
 def _forward(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
-    views = engine.layout.views({kind: row.clone() for kind, row in start.items()})
+    views = engine.layout.views(cloned(start))
     views["weights"] = [view.data.requires_grad_() for view in views["weights"]]
     engine.layout.model.train()
     return engine.logits(views, inputs.clone(), keep_buffers=True)
@@ -160,7 +161,7 @@ def _forward(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
 
 def _step(engine: Engine, start: Rows, inputs: Tensor, labels: Tensor) -> _Step:
     layout = engine.layout
-    rows = {kind: row.clone() for kind, row in start.items()}
+    rows = cloned(start)
     grad = torch.empty_like(rows["weights"])
     layout.model.train()
     with NoDropout():

@@ -1,6 +1,6 @@
 """What clients keep between rounds. A client that has not trained yet takes no memory."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ class Store:
         self._staged: Kept = {}
         self._device = device
 
-    def load(self, clients: list[int], into: Rows, keys: Iterable[str]) -> None:
-        for key in keys:
+    def load(self, clients: list[int], into: Rows) -> None:
+        for key in self.template:
             staged, kept = self._staged.get(key, {}), self.kept.get(key, {})
             if not staged and not kept:
                 into[key].copy_(self.template[key])
