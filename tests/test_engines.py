@@ -210,3 +210,24 @@ def test_rows_step_as_torchs_sgd_does_each_at_its_own_rate(length, nesterov):
         rows[0].grad, rows[1].grad = grad
         theirs.step()
     torch.testing.assert_close(x, torch.stack(rows))
+
+
+class Telltale(nn.Linear):
+    """Moves its buffer by 1 for each step on the plain engine, and by 1 + 1e-4 on the tuned one."""
+
+    def __init__(self, shape, classes):
+        super().__init__(int(np.prod(shape)), classes)
+        self.register_buffer("mark", torch.ones(()))
+
+    def forward(self, x):
+        if self.training:
+            self.mark += 1 if isinstance(x, torch.Tensor) else 1 + 1e-4
+        return super().forward(x.flatten(1))
+
+
+@pytest.mark.parametrize(("engine", "mark"), [("tuned", 2.0001), ("auto", 2), ("plain", 2)])
+def test_a_forced_engine_trains_even_one_tiny_client_at_a_time(tmp_path, engine, mark):
+    settings = {"model": Telltale, "wave": 1, "tau": 1, "rounds": 1, "workers": 1, "device": "cpu"}
+    run = fedsim.run(**images(tmp_path), **settings, engine=engine, precision="fp32", out=tmp_path / "run")
+    found = torch.load(run.path / "model.pt", weights_only=True)["mark"]
+    assert float(found) == pytest.approx(mark, abs=1e-5)
