@@ -162,7 +162,9 @@ class Tape(TorchDispatchMode):
         {"algo": "fedavg", "model": "lenet", "momentum": 0, "weight_decay": 0},
     ],
 )
-def test_a_recorded_step_serves_later_batches_and_rates(tmp_path, settings):
+def test_a_recorded_step_serves_later_batches_and_rates(tmp_path, settings, monkeypatch):
+    # The CPU's own kernels are no torch operations, and a GPU takes other paths.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     rig, tape = Rig(tmp_path, schedule="cosine", rounds=3, **settings), Tape()
     rig.assert_close(rig.train(Tuned, 3, tape, rounds=3), rig.train(Tuned, 3, rounds=3), 1e-4)
     assert tape.replays >= 6

@@ -6,20 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from fedsim.training import engines, kernels, thin, winograd  # noqa: F401  (engines registers the rules)
+from fedsim.training import engines, kernels  # noqa: F401  (engines registers the rules)
+from fedsim.training.cpu import dense, winograd
 from fedsim.training.stacked import Stacked
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 sides, paddings = st.integers(6, 13), st.tuples(st.integers(0, 2), st.integers(0, 2))
+wide = st.sampled_from([16, 48])
 
 
-def operands(clients, batch, inputs, outputs, size, window, dtype=torch.float64):
+def operands(clients, batch, inputs, outputs, size, window):
     torch.manual_seed(0)
     shapes = (batch, inputs, *size), (outputs, inputs, *window), (outputs,)
-    return [torch.randn(clients, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    return [torch.randn(clients, *shape, requires_grad=True) for shape in shapes]
 
 
-def assert_same(found, for_one, tensors, tolerance=1e-11):
+def assert_same(found, for_one, tensors, tolerance=1e-5):
     """The same values and the same gradients."""
     expected = torch.stack([for_one(*own) for own in zip(*tensors, strict=True)])
     assert found.shape == expected.shape
@@ -33,36 +35,94 @@ def stacked(function, tensors):
     return function(*map(Stacked, tensors)).rows
 
 
+@pytest.fixture(params=[1, 3], ids="{} threads".format, scope="module")
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @quick
-@given(st.integers(1, 3), st.sampled_from([1, 5, 131]), st.tuples(sides, sides), paddings)
-def test_winograd_is_a_convolution(clients, batch, size, padding):
-    tensors = operands(clients, batch, 3, 4, size, (3, 3))
+@given(st.integers(1, 3), st.sampled_from([1, 5, 131]), st.tuples(sides, sides), paddings, wide, wide)
+def test_winograd_is_a_convolution(threads, clients, batch, size, padding, inputs, outputs):
+    tensors = operands(clients, batch, inputs, outputs, size, (3, 3))
     assert_same(winograd.conv3x3(*tensors, padding), lambda *own: F.conv2d(*own, padding=padding), tensors)
-    pooled = winograd.conv3x3(*tensors, padding, pool=True)
-    assert_same(pooled, lambda *own: F.max_pool2d(F.conv2d(*own, padding=padding), 2), tensors)
 
 
-def test_winograd_in_fp32_is_right_to_rounding():
-    tensors = operands(1, 16, 64, 64, (16, 16), (3, 3), torch.float32)
-    assert winograd.pays(*tensors[:2], (1, 1))
-    assert_same(winograd.conv3x3(*tensors, (1, 1)), lambda *own: F.conv2d(*own, padding=1), tensors, 1e-5)
-
-
-@quick
+@settings(quick, max_examples=120)
 @given(
-    st.integers(1, 3), st.tuples(sides, sides), st.sampled_from([(1, 1), (3, 3), (5, 5), (2, 5)]), paddings
+    st.integers(1, 3),
+    st.sampled_from([1, 4]),
+    st.sampled_from([(1, 1), (3, 6), (6, 16), (20, 50), (3, 32), (16, 16), (32, 48), (17, 24)]),
+    st.tuples(st.integers(6, 19), st.integers(6, 19)),
+    st.sampled_from([(1, 1), (3, 3), (3, 3), (5, 5), (2, 5)]),
+    paddings,
+    st.sampled_from([F.relu, torch.clone]),
+    st.sampled_from([(), (0,), (1,), (0, 2)]),
+    st.booleans(),
 )
-def test_the_thin_kernels_are_a_convolution_and_a_pool(clients, size, window, padding):
-    def layer(*own):
-        return F.max_pool2d(F.conv2d(*own, padding=padding), 2)
+def test_a_pooled_convolution_is_a_convolution_and_a_pool(
+    threads, clients, batch, channels, size, window, padding, then, frozen, biased
+):
+    def layer(images, kernel, bias=None):
+        return then(F.max_pool2d(F.conv2d(images, kernel, bias, padding=padding), 2))
 
-    tensors = operands(clients, 2, 3, 6, size, window)
-    assert_same(thin.pooled_conv2d(*tensors, padding), layer, tensors)
+    tensors = operands(clients, batch, *channels, size, window)
+    for place in frozen:
+        tensors[place].requires_grad_(False)
+    tensors = tensors[: 2 + biased]
     assert_same(stacked(layer, tensors), layer, tensors)
 
 
 def relu_then_pool(*own):
     return F.max_pool2d(F.relu(F.conv2d(*own), inplace=True), 2, 2)
+
+
+def test_the_first_of_equals_gets_the_gradient():
+    images, *rest = operands(2, 2, 3, 6, (8, 8), (3, 3))
+    tensors = [torch.ones_like(images, requires_grad=True), *rest]
+    assert_same(stacked(relu_then_pool, tensors), relu_then_pool, tensors)
+
+
+@pytest.mark.parametrize("place", [(0, 0), (0, 7), (7, 0), (7, 7)])
+def test_a_pool_hides_no_nan(place):
+    images, *rest = (tensor.detach() for tensor in operands(1, 1, 3, 6, (8, 8), (3, 3)))
+    images[0, 0, 0][place] = torch.nan
+    expected = relu_then_pool(images[0], *(tensor[0] for tensor in rest))
+    assert expected.isnan().any()
+    assert torch.equal(stacked(relu_then_pool, [images, *rest])[0].isnan(), expected.isnan())
+
+
+@pytest.mark.parametrize("channels", [(3, 6), (16, 32)])
+def test_a_pooled_convolution_runs_under_bf16(channels):
+    def layer(images, kernel, bias):
+        return F.max_pool2d(F.conv2d(images.bfloat16().float(), kernel, bias), 2).relu().float()
+
+    tensors = operands(2, 4, *channels, (12, 12), (3, 3))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = stacked(layer, tensors)
+    # Rounding moves a few maxima, and with them their gradients.
+    assert_same(found, layer, tensors, 0.15)
+
+
+@quick
+@given(st.integers(1, 2), st.integers(1, 12), st.integers(1, 12), st.sampled_from([1, 79, 80, 333, 7001]))
+def test_the_sparse_product_is_a_product(threads, clients, rows, depth, width):
+    torch.manual_seed(0)
+    left, right = torch.randn(clients, depth, rows).relu().mT, torch.randn(clients, depth, width)
+    target = torch.randn(clients, rows, width)
+    expected = torch.baddbmm(target, left, right)
+    torch.testing.assert_close(dense.add_product(target, left, right), expected)
+
+
+def test_a_wide_dense_layer_behind_dropout_has_its_gradients():
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, *shape, requires_grad=True) for shape in ((5, 4100), (64, 4100))]
+    kept = torch.rand(5, 64) < 0.2
+    assert_same(
+        stacked(lambda *own: F.linear(*own) * kept, tensors), lambda *own: F.linear(*own) * kept, tensors
+    )
 
 
 def used_twice(*own):
@@ -96,9 +156,9 @@ def computed_without_grad(*own):
         lambda *own: F.conv2d(*own, stride=[1], padding=[1]).flatten(1),
     ],
 )
-def test_work_that_is_put_off_changes_nothing(layer):
-    tensors = operands(2, 3, 3, 6, (9, 12), (3, 3))
-    tensors[0].requires_grad_(False)
+@pytest.mark.parametrize("channels", [(3, 6), (16, 16)])
+def test_work_that_is_put_off_changes_nothing(layer, channels):
+    tensors = operands(2, 6, *channels, (10, 14), (3, 3))
     assert_same(stacked(layer, tensors), layer, tensors)
 
 

@@ -47,7 +47,7 @@ class Result(NamedTuple):
 
 def warm_up(*more: str) -> None:
     """Start the server if need be. It imports torch and `more` modules while the caller goes on."""
-    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker", *more])
+    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker", "fedsim.training.cpu.loops", *more])
     # First, because starting it unblocks the signals below.
     resource_tracker.ensure_running()
     # Ctrl-C and a scheduler's SIGTERM reach every process. The server inherits this mask and outlasts

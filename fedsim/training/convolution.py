@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.training import thin, winograd
 from fedsim.training.stacked import Operand, Rule, Stacked, grouped, is_batch, rows_of, rule, ungrouped
 
 
@@ -29,27 +28,21 @@ def _conv2d(
         return None
     images, clients = input.rows, len(input.rows)
     kernel, offset = rows_of(weight, clients), None if bias is None else rows_of(bias, clients)
-    outputs, inputs, height, width = kernel.shape[1:]
+    height, width = kernel.shape[3:]
     if padding == "same" and height % 2 == width % 2 == 1 and _pair(dilation) == (1, 1):
         padding = height // 2, width // 2
     stock = partial(_grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
     simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
-    if not images.is_cpu or not simple:
+    if not images.is_cpu or not simple or torch.float64 in (images.dtype, kernel.dtype):
         return Stacked(stock(images))
-    padding = _pair(padding)
-    if inputs <= 4 and outputs < 16 and not images.requires_grad:
-        return Stacked.put_off(
-            partial(stock, images), partial(thin.pooled_conv2d, images, kernel, offset, padding)
-        )
-    # bf16 is too coarse for the two kernels below, which round their partial sums.
-    if torch.is_autocast_enabled("cpu"):
-        return Stacked(stock(images))
-    if (height, width) == (3, 3) and winograd.pays(images, kernel, padding):
+    # Here, so that a run on a GPU needs no Numba.
+    from fedsim.training.cpu import pooled, winograd
+
+    padding, alone = _pair(padding), partial(stock, images)
+    # bf16 is too coarse for Winograd, which rounds partial sums.
+    if not torch.is_autocast_enabled("cpu") and winograd.pays(images, kernel, padding):
         alone = partial(winograd.conv3x3, images, kernel, offset, padding)
-        return Stacked.put_off(alone, partial(alone, pool=True))
-    if inputs < 8 and images.requires_grad:
-        return Stacked(thin.InputGradient.apply(stock(images.detach()), images, kernel.detach(), padding))
-    return Stacked(stock(images))
+    return Stacked.put_off(alone, partial(pooled.conv2d, images, kernel, offset, padding, alone))
 
 
 def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:

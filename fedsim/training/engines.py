@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.training import convolution, rules  # noqa: F401  (they register the rules)
-from fedsim.training.kernels import Factors
+from fedsim.training.kernels import Factors, product
 from fedsim.training.layout import STATISTICS, Layout
 from fedsim.training.stacked import Stacked
 
@@ -66,7 +66,7 @@ class Engine(ABC):
                 if descend is None:
                     target.baddbmm_(left, right, beta=int(grad is not None or number > 0))
                 else:
-                    weight.baddbmm_(left * descend[:, None], right, alpha=-1)
+                    product(left * -descend[:, None], right, add_to=weight)
             if grad is None and (not factors or descend is not None):
                 unused.append(slot.span)
         return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused)

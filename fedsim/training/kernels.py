@@ -11,6 +11,7 @@ Factors = list[tuple[Tensor, Tensor]]
 """Pairs of [n, out, batch] and [n, batch, in], whose products add up to a dense weight's gradient."""
 # Up to this batch the product is bound by memory, and gains nothing from bf16.
 _SMALL_BATCH = 32
+_WIDE = 2**18
 
 
 def dense(inputs: Tensor, weight: Tensor, factors: Factors | None) -> Tensor:
@@ -20,6 +21,19 @@ def dense(inputs: Tensor, weight: Tensor, factors: Factors | None) -> Tensor:
         inputs, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (inputs, weight))
         factors = factors if inputs.shape[1] <= _SMALL_BATCH else None
     return _Dense.apply(inputs, weight, factors)
+
+
+def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """A batched matrix product whose left side is a gradient, and so may be mostly zeros."""
+    batch, outputs = sorted(left.shape[1:])
+    is_wide = batch <= _SMALL_BATCH and outputs * right.shape[2] >= _WIDE
+    if is_wide and left.is_cpu and left.dtype == torch.float32:
+        from fedsim.training.cpu import dense
+
+        if dense.pays(left):
+            total = left.new_zeros(*left.shape[:2], right.shape[2]) if add_to is None else add_to
+            return dense.add_product(total, left, right)
+    return torch.bmm(left, right) if add_to is None else add_to.baddbmm_(left, right)
 
 
 class _Dense(torch.autograd.Function):
@@ -34,7 +48,7 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        for_inputs = torch.bmm(grad, weight) if ctx.needs_input_grad[0] else None
+        for_inputs = product(grad, weight) if ctx.needs_input_grad[0] else None
         if ctx.factors is None:
             return for_inputs, torch.bmm(grad.mT, inputs), None
         # Detached, or a layer that is applied twice would keep its own graph alive for ever.
