@@ -16,6 +16,7 @@ from fedsim.training.layout import Slot
 
 BUCKET = 512
 """Values that share one scale under quantisation."""
+_STRIDE = 61
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,10 @@ class Quantize(Compressor):
         middle = (2**self.bits - 1) / 2
         largest = torch.maximum(buckets.amax(2, keepdim=True), -buckets.amin(2, keepdim=True))
         spacing = largest / middle
-        levels = (buckets / spacing.clamp(min=torch.finfo(rows.dtype).tiny)).add_(middle)
+        levels = torch.empty_like(buckets)
         for row, seed in zip(levels, seeds, strict=True):
-            row += _uniform(row, seed)
+            _fill_uniformly(row, middle, seed)
+        levels.addcdiv_(buckets, spacing.clamp(min=torch.finfo(rows.dtype).tiny))
         levels.floor_().clamp_(0, 2 * middle).sub_(middle)
         if self.shrink:
             levels.view(len(rows), -1)[:, self.length :] = 0
@@ -117,7 +119,7 @@ class LowRank(Compressor):
             matrix, right = rows[:, span].unflatten(1, (height, width)), flat.unflatten(1, (self.rank, width))
             left = torch.linalg.qr(matrix @ right.mT).Q
             right.copy_(left.mT @ matrix)
-            decoded[:, span] = (left @ right).flatten(1)
+            decoded[:, span].unflatten(1, (height, width)).baddbmm_(left, right, beta=0)
         return decoded
 
 
@@ -136,16 +138,26 @@ def choose(spec: str, shape: torch.Size, slots: list[Slot], error_feedback: bool
     return LowRank(length, int(number), [(s, h, w) for s, h, w in matrices if number * (h + w) < h * w])
 
 
-def _uniform(like: Tensor, seed: int) -> Tensor:
-    if like.is_cpu:
-        bits = torch.from_numpy(random_bits(like.numel(), seed).view(np.int16))
-        return bits.view(like.shape).to(like.dtype).add_(2**15 + 0.5).div_(2**16)
-    return torch.empty_like(like).uniform_(generator=torch.Generator(like.device).manual_seed(seed))
+def _fill_uniformly(values: Tensor, low: float, seed: int) -> None:
+    """Between `low` and `low + 1`."""
+    if values.is_cpu:
+        values.copy_(torch.from_numpy(random_bits(values.numel(), seed).view(np.int16)).view(values.shape))
+        torch.add(values.new_tensor(low + 0.5 + 2**-17), values, alpha=2**-16, out=values)
+    else:
+        values.uniform_(low, low + 1, generator=torch.Generator(values.device).manual_seed(seed))
 
 
 def _largest(sizes: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` largest, NaN first. Finding the cut by value is far faster than `topk`."""
-    cut = np.partition(sizes, -count)[-count]
-    places = np.flatnonzero(np.isnan(sizes) if np.isnan(cut) else ~(sizes < cut))
-    ties = np.flatnonzero(sizes[places] == cut)
-    return np.delete(places, ties[: len(places) - count])[:count]
+    sample = sizes[::_STRIDE]
+    # A sample gives a cut that is nearly always a little low, which leaves few values to partition.
+    rank = min(2 * count // _STRIDE + 16, len(sample))
+    places = _not_below(sizes, np.partition(sample, -rank)[-rank])
+    places = places if len(places) >= count else np.arange(len(sizes))
+    cut = np.partition(sizes := sizes[places], -count)[-count]
+    kept = _not_below(sizes, cut)
+    return places[np.delete(kept, np.flatnonzero(sizes[kept] == cut)[: len(kept) - count])[:count]]
+
+
+def _not_below(sizes: np.ndarray, cut: np.floating) -> np.ndarray:
+    return np.flatnonzero(np.isnan(sizes) if np.isnan(cut) else ~(sizes < cut))

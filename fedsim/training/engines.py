@@ -69,7 +69,7 @@ class Engine(ABC):
                     product(left * -descend[:, None], right, add_to=weight)
             if grad is None and (not factors or descend is not None):
                 unused.append(slot.span)
-        return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused)
+        return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused, logits.grad_fn)
 
     def arrange(self, inputs: Tensor) -> Tensor:
         return inputs
@@ -98,6 +98,8 @@ class Outcome:
     correct: Tensor
     unused: list[slice]
     """The weights that got no gradient, or have taken their step."""
+    graph: Any
+    """The last node of the forward pass."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Trying a model on a few samples: what kind of model it is, and whether the tuned engine serves it."""
 
+import math
 import pickle
 import random
 import warnings
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,12 +28,17 @@ SAMPLES = 8
 # A ReLU that rounding flips changes a deep net's gradient on so few samples by up to about 1%.
 _FLIPS = 0.03
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
+_Results = dict[str, list[Tensor]]
+"""Of each client."""
 
 
 class NoDropout(TorchFunctionMode):
     """Engines draw different masks, so they are compared without any."""
 
+    skipped = False
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.skipped |= function in _DROPOUTS
         return args[0] if function in _DROPOUTS else function(*args, **(kwargs or {}))
 
 
@@ -40,6 +48,7 @@ class _Step:
     grad: Tensor
     rows: Rows
     unused: list[slice]
+    own_backward: bool
 
 
 def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Traits:
@@ -85,33 +94,29 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
 
 def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> str | None:
     """Take one step for two unlike clients on each engine. Return the reason if the results differ."""
-    rows = {kind: torch.cat([row, row]) for kind, row in start.items()}
-    wobble = torch.arange(rows["weights"].shape[1], device=inputs.device).sin()
-    # Weights that start at zero would hide whatever lies behind them.
-    rows["weights"][1].mul_(1 + 0.1 * wobble).add_(0.02 * wobble * (start["weights"][0] == 0))
-    rows["buffers"][1] *= 1.1
     inputs = inputs.unflatten(0, (2, -1))
     labels = torch.arange(SAMPLES, device=inputs.device).view(2, -1) % classes
+    rows, dropout, own_backward = _unlike_pair(start), NoDropout(), []
 
-    def results(engine: Engine, wave: int) -> dict[str, Tensor]:
-        found: dict[str, list[Tensor]] = {}
+    def results(engine: Engine, wave: int) -> _Results:
+        found: _Results = {}
         for part in (slice(low, low + wave) for low in range(0, 2, wave)):
-            step = _step(engine, {k: v[part] for k, v in rows.items()}, inputs[part], labels[part])
+            step = _step(engine, {k: v[part] for k, v in rows.items()}, inputs[part], labels[part], dropout)
+            own_backward.append(step.own_backward)
             engine.layout.model.eval()
-            with NoDropout(), torch.no_grad():
+            with dropout, torch.no_grad():
                 scores = engine.logits(engine.layout.views(step.rows), inputs[part])
-            for name, value in (
-                {"losses": step.loss, "gradients": step.grad, "scores": scores} | step.rows
-            ).items():
-                found.setdefault(name, []).append(value)
-        return {name: torch.cat(values) for name, values in found.items()}
+            named = {"losses": step.loss, "gradients": step.grad, "scores": scores} | step.rows
+            for name, value in named.items():
+                found.setdefault(name, []).extend(value)
+        return found
 
     before = _random_state(inputs.device)
     exact = results(replace(plain, bf16=False), 1)
     # Clients in a wave would share such numbers, and a CUDA graph would repeat those of the host.
     if _random_state(inputs.device) != before:
         return "it draws random numbers outside dropout layers"
-    if _has_own_backward(plain, start, inputs[:1]):
+    if any(own_backward):
         return "it has an autograd function or a backward hook of its own"
     for bf16 in sorted({False, plain.bf16}):
         # In bf16 the plain engine's own error is the measure of what rounding can do.
@@ -123,8 +128,9 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
                 disable_saved_tensors_hooks("it uses checkpointing"),
             ):
                 tuned = results(Tuned(plain.layout, bf16), 2)
-                # Once with dropout, which must at least run.
-                _forward(Tuned(plain.layout, bf16), rows, inputs)
+                if dropout.skipped:
+                    # It must at least run.
+                    _step(Tuned(plain.layout, bf16), rows, inputs, labels, nullcontext())
         except Exception as error:
             return f"it cannot batch this model ({str(error).strip().splitlines()[0][:120]})"
         for name, expected in exact.items():
@@ -136,14 +142,24 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
     return None
 
 
+def _unlike_pair(start: Rows) -> Rows:
+    rows = {kind: torch.cat([row, row]) for kind, row in start.items()}
+    first, second = rows["weights"]
+    torch.arange(len(first), out=second).sin_()
+    # Weights that start at zero would hide whatever lies behind them.
+    second.mul_((0.1 * first).masked_fill_(first == 0, 0.02)).add_(first)
+    rows["buffers"][1] *= 1.1
+    return rows
+
+
 def _random_state(device: torch.device) -> bytes:
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return pickle.dumps((random.getstate(), np.random.get_state(), [state.tolist() for state in states]))
 
 
-def _has_own_backward(plain: Plain, start: Rows, inputs: Tensor) -> bool:
+def _has_own_backward(graph: Any) -> bool:
     """A `Function` takes a stand-in for a constant, and would lose that path's gradient."""
-    nodes, seen = [_forward(plain, start, inputs).grad_fn], set()
+    nodes, seen = [graph], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
@@ -151,24 +167,27 @@ def _has_own_backward(plain: Plain, start: Rows, inputs: Tensor) -> bool:
     return any(isinstance(node, BackwardCFunction) for node in seen)
 
 
-@torch.enable_grad()
-def _forward(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
-    views = engine.layout.views(cloned(start))
-    views["weights"] = [view.data.requires_grad_() for view in views["weights"]]
-    engine.layout.model.train()
-    return engine.logits(views, inputs.clone(), keep_buffers=True)
-
-
-def _step(engine: Engine, start: Rows, inputs: Tensor, labels: Tensor) -> _Step:
+def _step(
+    engine: Engine,
+    start: Rows,
+    inputs: Tensor,
+    labels: Tensor,
+    mode: AbstractContextManager[Any] | None = None,
+) -> _Step:
     layout = engine.layout
     rows = cloned(start)
     grad = torch.empty_like(rows["weights"])
     layout.model.train()
-    with NoDropout():
+    with mode or NoDropout():
         into = [slot.view(grad) for slot in layout.slots["weights"]]
         outcome = engine.gradient(layout.views(rows), inputs.clone(), labels, into)
-    return _Step(outcome.loss, grad, rows, outcome.unused)
+    return _Step(outcome.loss, grad, rows, outcome.unused, _has_own_backward(outcome.graph))
 
 
-def _gap(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).float().norm() / (expected.float().norm() + 1e-12))
+def _gap(found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    """Over all clients, and in pieces: fresh memory is most of what trying a large model costs."""
+    ours, theirs = (
+        [p.float() for row in side for p in row.flatten().split(2**20)] for side in (found, expected)
+    )
+    apart = math.hypot(*map(torch.dist, ours, theirs))
+    return apart / (math.hypot(*map(torch.norm, theirs)) + 1e-12)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from fedsim.training.layout import Rows
 
 Kept = dict[str, dict[int, Tensor]]
 """Key, then client."""
+_LARGE = 2**22
 
 
 class Store:
@@ -32,7 +34,7 @@ class Store:
 
     def stage(self, clients: list[int], rows: Rows, keys: Collection[str]) -> None:
         for key in keys:
-            copies = (row.to(self._device, copy=True) for row in rows[key])
+            copies = map(self._copy, rows[key])
             self._staged.setdefault(key, {}).update(zip(clients, copies, strict=True))
 
     def commit(self) -> None:
@@ -42,6 +44,11 @@ class Store:
 
     def restore(self, kept: Kept) -> None:
         self.kept = {
-            key: {client: row.to(self._device, copy=True) for client, row in rows.items()}
-            for key, rows in kept.items()
+            key: {client: self._copy(row) for client, row in rows.items()} for key, rows in kept.items()
         }
+
+    def _copy(self, row: Tensor) -> Tensor:
+        if self._device.type != "cpu" or row.nbytes < _LARGE:
+            return row.to(self._device, copy=True)
+        # NumPy asks for huge pages. With small ones, touching a new row costs several times the copy.
+        return torch.from_numpy(np.empty(row.nbytes, np.uint8)).view(row.dtype).view(row.shape).copy_(row)
