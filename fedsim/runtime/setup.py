@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -30,6 +31,11 @@ def configure_process(device: torch.device, threads: int, deterministic: bool) -
         # Otherwise each step returns its large tensors to the system, and the next faults them in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Gloo's polling thread, which inherits this, would otherwise take the core from the thread that it
+        # is waiting for: 2 ms a collective in place of 0.3. Sandboxes may refuse.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device)
