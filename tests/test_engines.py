@@ -227,9 +227,10 @@ class Telltale(nn.Linear):
         return super().forward(x.flatten(1))
 
 
-@pytest.mark.parametrize(("engine", "mark"), [("tuned", 2.0001), ("auto", 2), ("plain", 2)])
-def test_a_forced_engine_trains_even_one_tiny_client_at_a_time(tmp_path, engine, mark):
+@pytest.mark.parametrize(("engine", "mark"), [("tuned", 2.0001), ("auto", 2.0001), ("plain", 2)])
+def test_the_engine_that_is_recorded_is_the_one_that_trained(tmp_path, engine, mark):
     settings = {"model": Telltale, "wave": 1, "tau": 1, "rounds": 1, "workers": 1, "device": "cpu"}
     run = fedsim.run(**images(tmp_path), **settings, engine=engine, precision="fp32", out=tmp_path / "run")
     found = torch.load(run.path / "model.pt", weights_only=True)["mark"]
     assert float(found) == pytest.approx(mark, abs=1e-5)
+    assert run.info["engine"] == ("plain" if mark == 2 else "tuned")

@@ -169,3 +169,18 @@ def test_dropout_drops_its_share_and_keeps_the_mean(p):
     assert float((dropped == 0).float().mean()) == pytest.approx(p, abs=0.005)
     assert float(dropped.max()) == pytest.approx(1 / (1 - p), rel=1e-3)
     assert not torch.equal(dropped[0], dropped[1])
+
+
+def test_dropouts_gradient_has_the_same_mask_in_any_memory_order(threads):
+    values = torch.ones(3, 5, 7, 11).permute(2, 0, 3, 1).requires_grad_()
+    dropped = kernels.dropout(values, 0.5)
+    assert torch.equal(torch.autograd.grad(dropped, values, torch.ones(values.shape))[0], dropped)
+
+
+def test_dropout_masks_are_unrelated_to_each_other_and_to_their_shifts():
+    torch.manual_seed(0)
+    first, second = (kernels.dropout(torch.ones(2**18), 0.5) - 1 for _ in range(2))
+    spectrum = torch.fft.rfft(first)
+    for other in (first, second):
+        correlations = torch.fft.irfft(spectrum * torch.fft.rfft(other).conj()) / 2**9
+        assert correlations[int(other is first) :].abs().max() < 6

@@ -16,7 +16,7 @@ MB, GB = 2**20, 2**30
 # A CPU is fastest while a wave stays near its last cache. A GPU gains until its kernels are large, and
 # from there on grouped convolutions are no faster than separate ones.
 _CPU_WAVE, _GPU_WAVE, _GPU_CLIENT = 32 * MB, 4 * GB, 400 * MB
-_PROCESS, _TINY_STEP = 150 * MB, 6 * MB
+_PROCESS = 150 * MB
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,6 @@ class Footprint:
         """Bytes for one client in training: its rows, two gradients and a batch's activations."""
         rows = sum(row.nbytes for row in self.kit.template.values()) + 2 * self.kit.model["weights"].nbytes
         return rows + self.batch * self.traits.sample_bytes
-
-    @property
-    def is_tiny(self) -> bool:
-        """Whether one client's step is so short that the tuned engine's Python would outweigh its kernels."""
-        return self.kit.model["weights"].nbytes + self.batch * self.traits.sample_bytes < _TINY_STEP
 
     @property
     def stored(self) -> int:

@@ -83,8 +83,5 @@ def make_trainer(
         elif tuned and not job.experiment.settings.engine.deterministic:
             graphs = Graphs(note)
     shape = footprint.wave(workers, free) if tuned else 1, footprint.batch
-    free_to_choose = job.experiment.settings.engine.engine == "auto"
-    if free_to_choose and shape[0] == 1 and device.type == "cpu" and footprint.is_tiny:
-        engine = Plain(engine.layout, engine.bf16, traits.channels_last)
     trainer = Trainer(engine, traits, kit.optimizer, kit.hooks, kit.inputs, kit.template, shape, graphs)
     return trainer, Store(kit.template, home)

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.stages.settings import parse
-from fedsim.training.kernels import random_bits
 from fedsim.training.layout import Slot
 
 BUCKET = 512
@@ -141,7 +140,9 @@ def choose(spec: str, shape: torch.Size, slots: list[Slot], error_feedback: bool
 def _fill_uniformly(values: Tensor, low: float, seed: int) -> None:
     """Between `low` and `low + 1`."""
     if values.is_cpu:
-        values.copy_(torch.from_numpy(random_bits(values.numel(), seed).view(np.int16)).view(values.shape))
+        # 16 bits each, several times faster than from torch's generator. A bucket is a whole number of draws.
+        bits = np.random.SFC64(seed).random_raw(values.numel() // 4).view(np.int16)
+        values.copy_(torch.from_numpy(bits).view(values.shape))
         torch.add(values.new_tensor(low + 0.5 + 2**-17), values, alpha=2**-16, out=values)
     else:
         values.uniform_(low, low + 1, generator=torch.Generator(values.device).manual_seed(seed))

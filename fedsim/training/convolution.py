@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.training.stacked import Operand, Rule, Stacked, grouped, is_batch, rows_of, rule, ungrouped
+from fedsim.training.kernels import is_compiled
+from fedsim.training.stacked import (
+    Operand,
+    Pending,
+    Rule,
+    Stacked,
+    grouped,
+    is_batch,
+    rows_of,
+    rule,
+    ungrouped,
+)
 
 
 def _pair(value: Any) -> tuple[int, int]:
@@ -33,16 +44,15 @@ def _conv2d(
         padding = height // 2, width // 2
     stock = partial(_grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
     simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
-    if not images.is_cpu or not simple or torch.float64 in (images.dtype, kernel.dtype):
+    if not simple or not is_compiled(kernel):
         return Stacked(stock(images))
-    # Here, so that a run on a GPU needs no Numba.
     from fedsim.training.cpu import pooled, winograd
 
     padding, alone = _pair(padding), partial(stock, images)
     # bf16 is too coarse for Winograd, which rounds partial sums.
     if not torch.is_autocast_enabled("cpu") and winograd.pays(images, kernel, padding):
         alone = partial(winograd.conv3x3, images, kernel, offset, padding)
-    return Stacked.put_off(alone, partial(pooled.conv2d, images, kernel, offset, padding, alone))
+    return Stacked(Pending(alone, partial(pooled.conv2d, images, kernel, offset, padding)))
 
 
 def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:

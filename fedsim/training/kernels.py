@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,20 +13,25 @@ _SMALL_BATCH = 32
 _WIDE = 2**18
 
 
-def dense(inputs: Tensor, weight: Tensor, factors: Factors | None) -> Tensor:
+def is_compiled(tensor: Tensor) -> bool:
+    """Whether the loops in `cpu` serve it. They are imported where they are used: a GPU needs no Numba."""
+    return tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None) -> Tensor:
     """[n, batch, in] times the transpose of [n, out, in]. The weight's gradient may go to `factors`."""
     device = inputs.device.type
     if torch.is_autocast_enabled(device) and weight.dtype == torch.float32:
         inputs, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (inputs, weight))
         factors = factors if inputs.shape[1] <= _SMALL_BATCH else None
-    return _Dense.apply(inputs, weight, factors)
+    return _Dense.apply(inputs, weight, bias, factors)
 
 
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """A batched matrix product whose left side is a gradient, and so may be mostly zeros."""
     batch, outputs = sorted(left.shape[1:])
     is_wide = batch <= _SMALL_BATCH and outputs * right.shape[2] >= _WIDE
-    if is_wide and left.is_cpu and left.dtype == torch.float32:
+    if is_wide and is_compiled(left):
         from fedsim.training.cpu import dense
 
         if dense.pays(left):
@@ -40,20 +44,24 @@ class _Dense(torch.autograd.Function):
     """`bmm`'s own backward pass gives the weight's gradient transposed, which is slow to copy."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, factors: Factors | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None
+    ) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.factors = factors
-        return torch.bmm(inputs, weight.mT)
+        output = torch.bmm(inputs, weight.mT)
+        return output if bias is None else output.add_(bias.unsqueeze(1))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs = product(grad, weight) if ctx.needs_input_grad[0] else None
+        for_bias = grad.sum(1) if ctx.needs_input_grad[2] else None
         if ctx.factors is None:
-            return for_inputs, torch.bmm(grad.mT, inputs), None
+            return for_inputs, torch.bmm(grad.mT, inputs), for_bias, None
         # Detached, or a layer that is applied twice would keep its own graph alive for ever.
         ctx.factors.append((grad.mT, inputs.detach()))
-        return for_inputs, None, None
+        return for_inputs, None, for_bias, None
 
 
 class Contiguous(torch.autograd.Function):
@@ -70,17 +78,9 @@ class Contiguous(torch.autograd.Function):
 
 
 def dropout(values: Tensor, p: float) -> Tensor:
-    """`F.dropout`. On a CPU it spends 16 random bits on a value, and scales by the chance that they give."""
-    dropped = round(p * 2**16)
-    if not values.is_cpu or not 0 < dropped < 2**16:
+    """`F.dropout`, whose random numbers are slow on a CPU."""
+    if not is_compiled(values) or not 0 < p < 1:
         return F.dropout(values, p)
-    seed = int(torch.randint(2**62, ()))
-    keep = torch.from_numpy((random_bits(values.numel(), seed) >= dropped).view(np.uint8))
-    # Laid out like the values, so that the product runs straight through memory.
-    mask = keep.as_strided(values.shape, torch.empty_like(values).stride()).to(values.dtype)
-    return values * mask.mul_(2**16 / (2**16 - dropped))
+    from fedsim.training.cpu import dropout
 
-
-def random_bits(count: int, seed: int) -> np.ndarray:
-    """Uniform 16-bit numbers, several times faster than from torch's CPU generator."""
-    return np.random.SFC64(seed).random_raw(-(-count // 4)).view(np.uint16)[:count]
+    return dropout.dropout(values, p)

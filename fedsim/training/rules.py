@@ -28,13 +28,14 @@ def _joined(value: Operand | None, clients: int) -> Tensor | None:
 def _linear(input: Stacked, weight: Stacked, bias: Operand | None = None) -> Stacked | None:
     if not isinstance(input, Stacked) or not is_batch(weight, 2):
         return None
-    clients = len(input.raw)
+    rows, matrix = input.rows, weight.rows
+    offset = None if bias is None else rows_of(bias, len(rows))
     # An input that is itself a weight may have taken its step by the time the factors are multiplied.
-    factors = None if shares_memory(input.rows, weight.rows) else weight.factors
-    output = kernels.dense(input.rows.reshape(clients, -1, input.shape[-1]), weight.rows, factors)
-    if bias is not None:
-        output = output + rows_of(bias, clients)[:, None].to(output.dtype)
-    return Stacked(output.view(*input.raw.shape[:-1], -1))
+    factors = None if shares_memory(rows, matrix) else weight.factors
+    if rows.ndim == 3:
+        return Stacked(kernels.dense(rows, matrix, offset, factors))
+    output = kernels.dense(rows.reshape(len(rows), -1, rows.shape[-1]), matrix, offset, factors)
+    return Stacked(output.view(*rows.shape[:-1], -1))
 
 
 @rule(F.embedding)

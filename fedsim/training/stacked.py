@@ -8,8 +8,8 @@ which each client is a group of channels, so convolution, pooling and normalisat
 """
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +23,22 @@ _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpo
     and or invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
 
 
-class Pending(NamedTuple):
+class Pending:
     """A convolution that is put off, because it is faster together with a 2 x 2 max-pool if one follows."""
 
-    alone: Callable[[], Tensor]
-    pooled: Callable[[], Tensor]
-    with_grad: bool
+    def __init__(self, alone: Callable[[], Tensor], pooled: Callable[[Callable[[], Tensor]], Tensor]) -> None:
+        self._alone, self._pooled, self.with_grad = alone, pooled, torch.is_grad_enabled()
+        self._value: Tensor | None = None
+
+    def alone(self) -> Tensor:
+        if self._value is None:
+            # The model may first need the value inside a `no_grad` block, or outside one.
+            with torch.set_grad_enabled(self.with_grad):
+                self._value = self._alone()
+        return self._value
+
+    def pooled(self) -> Tensor:
+        return self._pooled(self.alone)
 
 
 class Stacked:
@@ -47,12 +57,6 @@ class Stacked:
         """Of a trainable weight: where dense layers leave its gradient, not yet multiplied out."""
         self.owes_relu = owes_relu
         """A ReLU is put off until the value is needed: after a max-pool it is a quarter of the work."""
-
-    @classmethod
-    def put_off(cls, alone: Callable[[], Tensor], pooled: Callable[[], Tensor]) -> "Stacked":
-        # The model may first need the value inside a `no_grad` block, or outside one.
-        as_now = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
-        return cls(Pending(cache(as_now(lambda: alone())), as_now(lambda: pooled()), torch.is_grad_enabled()))
 
     def twin(self) -> "Stacked":
         return Stacked(self.current()._value, self.owes_relu)
