@@ -7,8 +7,8 @@ from torch import nn
 
 from fedsim.errors import BadInput
 from fedsim.settings.run import resolve
+from fedsim.settings.stages import StageSettings
 from fedsim.stages import compress, robust
-from fedsim.stages.settings import StageSettings
 from fedsim.stages.uplink import Uplink
 from fedsim.training.layout import Layout
 

@@ -17,7 +17,7 @@ from fedsim.runtime.job import set_up
 from fedsim.runtime.launch import launch
 from fedsim.runtime.placement import Share
 from fedsim.settings.run import resolve
-from fedsim.stages.settings import StageSettings
+from fedsim.settings.stages import StageSettings
 
 CLIENTS = len(problem.SIZES)
 _ROUNDS, _LEARNING_ROUNDS, _LEAST_ACCURACY = 6, 12, 70.0

@@ -24,7 +24,7 @@ from fedsim.settings.groups import (
     RoundSettings,
 )
 from fedsim.settings.sources import SHORT, SWITCHES, Values, read_config, spell_out
-from fedsim.stages.settings import StageSettings
+from fedsim.settings.stages import StageSettings
 
 DEFAULT_ALGORITHM = "localsgd"
 GROUPS: dict[str, type] = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.stages.settings import parse
+from fedsim.settings.stages import parse
 from fedsim.training.layout import Slot
 
 BUCKET = 512

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.errors import BadInput
-from fedsim.stages.settings import StageSettings
+from fedsim.settings.stages import StageSettings
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.stages.settings import parse, whole_clients
+from fedsim.settings.stages import parse, whole_clients
 
 _CPU_COLUMNS = 8192
 """Columns that are worked on together stay in the cache."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from fedsim.algorithm import Message
 from fedsim.errors import require
 from fedsim.seeding import derive, stream
+from fedsim.settings.stages import StageSettings
 from fedsim.stages import compress
-from fedsim.stages.settings import StageSettings
 from fedsim.training.inputs import upload
 from fedsim.training.layout import Layout, Rows
 
