@@ -9,8 +9,16 @@ import statistics
 import tempfile
 from typing import Any
 
+import numpy as np
+
 import fedsim
 
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "silo": {"config": "silo"},
+    "device": {"config": "device"},
+    # The same rounds late in a run, when every client has its residual and the memory stops growing.
+    "returning": {"config": "device", "clients": 50, "train_samples": 2500, "rounds": 4},
+}
 STAGES: dict[str, dict[str, Any]] = {
     "none": {},
     **{f"--compress {spec}": {"compress": spec} for spec in ("bf16", "quantize:4", "topk:0.01", "lowrank:4")},
@@ -21,28 +29,27 @@ STAGES: dict[str, dict[str, Any]] = {
 
 
 def measure(settings: dict[str, Any]) -> tuple[float, float]:
-    """Seconds for each sample, since a private round's cohort varies; and the samples of a round."""
+    """The median round's seconds for each sample, since a private round's cohort varies; and the samples of a round."""
     unobtrusive = {"eval_every": 1, "test_samples": 100, "checkpoint_every": 1e9, "quiet": True}
     with tempfile.TemporaryDirectory() as out:
         run = fedsim.run(**settings, **unobtrusive, local_epochs=1, out=out)
         if run.status != "done":
             raise SystemExit(f"{settings}: {run.status}")
         metrics = run.columns()
-    seconds, samples = (metrics[key][-1] - metrics[key][0] for key in ("wall_s", "samples"))
-    return seconds / samples, samples / (settings["rounds"] - 1)
+    seconds, samples = (np.diff(metrics[key]) for key in ("wall_s", "samples"))
+    return float(np.median(seconds / samples)), float(samples.mean())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=["silo", "device"], default=["silo", "device"])
-    parser.add_argument("--rounds", type=int, default=1, help="timed rounds in each run (1)")
-    parser.add_argument("--repeats", type=int, default=2, help="of all stages, in alternating order (2)")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3, help="of all stages, in alternating order (3)")
     parser.add_argument("--dataset", default="cifar10")
     parser.add_argument("--only", default="", metavar="TEXT", help="the stages whose flags contain this")
     args = parser.parse_args()
     names = [name for name in STAGES if name == "none" or args.only in name]
     for workload in args.workloads:
-        common = {"config": workload, "dataset": args.dataset, "rounds": args.rounds + 1}
+        common = {"dataset": args.dataset, "rounds": 3} | WORKLOADS[workload]
         found: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
         for repeat in range(args.repeats):
             for name in names[:: -1 if repeat % 2 else 1]:

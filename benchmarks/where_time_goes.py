@@ -1,11 +1,13 @@
 """Where one core's time goes in local steps: python benchmarks/where_time_goes.py [CONFIG ...]."""
 
+import cProfile
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +20,18 @@ from fedsim.runtime.placement import Share
 from fedsim.runtime.trial import try_out
 from fedsim.settings.run import resolve
 from fedsim.training.batches import LABEL, Batches
+from fedsim.training.cpu import loops
 from fedsim.training.engines import Engine, Plain, Tuned
 
 CPU = torch.device("cpu")
-KINDS = {
-    "matrix products": ("mm",),
-    "stock convolutions": ("convolution",),
-    "pooling and normalisation": ("pool", "norm"),
-    "copies and gathers": ("copy", "gather", "index", "cat", "fill"),
-}
+KINDS = {"bmm": "matrix products", "run_backward": "torch's own backward kernels"}
+
+
+def kind_of(entry: Any, caller: Any) -> str:
+    if isinstance(entry.code, str):
+        return next((kind for word, kind in KINDS.items() if word in entry.code), "other torch kernels")
+    compiled = not isinstance(caller.code, str) and caller.code.co_filename == loops.__file__
+    return "compiled loops" if compiled and entry.code.co_filename != loops.__file__ else "Python"
 
 
 def one_wave(config: str, engine: type[Engine], scratch: Path) -> Callable[[], int]:
@@ -63,12 +68,13 @@ def report(config: str, scratch: Path) -> None:
         samples = one_wave(config, Plain, scratch)()
     train = one_wave(config, Tuned, scratch)
     each = 1 / train() * seconds(train)
-    with torch.profiler.profile() as profile:
+    # torch's profiler does not see the loops, and its own allocations cause page faults in every product.
+    with cProfile.Profile() as profile:
         train()
     shares: Counter[str] = Counter()
-    for event in profile.key_averages():
-        kinds = (kind for kind, words in KINDS.items() if any(word in event.key for word in words))
-        shares[next(kinds, "the rest")] += event.self_cpu_time_total
+    for caller in profile.getstats():
+        for entry in caller.calls or ():
+            shares[kind_of(entry, caller)] += entry.inlinetime
     rate = counter.get_total_flops() / samples / each
     print(
         f"{config}: {each * 1e6:,.0f} µs a sample, {rate / 1e9:.0f} GFLOP/s as the plain engine counts them"
