@@ -214,7 +214,7 @@ def test_an_unreachable_source_names_the_ways_out(tmp_path, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setattr(datasets.CIFAR10, "url", f"http://127.0.0.1:{deaf.getsockname()[1]}/cifar.tar.gz")
-        with pytest.raises(BadInput, match=f"{WAY_OUT}") as refusal:
+        with pytest.raises(BadInput, match=WAY_OUT) as refusal:
             load(tmp_path, "cifar10")
     assert "refused" in str(refusal.value)
 
@@ -275,7 +275,7 @@ def test_a_full_disk_under_the_download(tmp_path):
 @needs_full_device
 def test_a_full_disk_under_the_cache_gets_its_space_back(tmp_path, root, capsys):
     (place := root / cache.FOLDER / f"cifar10-v{cache.VERSION}").mkdir(parents=True)
-    (place / "test-inputs.part").symlink_to("/dev/full")
+    (place / "test-inputs.npy.part").symlink_to("/dev/full")
     assert np.array_equal(load(tmp_path, "cifar10").test.inputs(), COLOUR)
     assert "No space left" in capsys.readouterr().err
     assert {file.name for file in place.iterdir()} <= {"lock"}

@@ -19,6 +19,7 @@ import numpy as np
 
 from fedsim.data.arrays import Arrays, Samples, note, tidy
 from fedsim.errors import BadInput
+from fedsim.files import replacing
 from fedsim.names import fold
 
 ANSWER_SECONDS = 5.0
@@ -118,7 +119,6 @@ def _download(name: str, archive: _Archive, folder: Path) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise BadInput(f"{missing}, where it cannot be saved ({error.strerror}).\n{way_out}") from error
-    partial = folder / f"{archive.name}.part"
     # torchvision sets no timeout, so a connection that stalls would hang the run.
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(STALL_SECONDS)
@@ -126,10 +126,10 @@ def _download(name: str, archive: _Archive, folder: Path) -> Path:
     try:
         for url in archive.urls:
             try:
-                _reach(url)
-                note(f"Downloading {url} to {folder}")
-                download_url(url, folder, partial.name, archive.md5)
-                os.replace(partial, folder / archive.name)
+                with replacing(folder / archive.name) as partial:
+                    _reach(url)
+                    note(f"Downloading {url} to {folder}")
+                    download_url(url, folder, partial.name, archive.md5)
                 return folder / archive.name
             except (OSError, RuntimeError, http.client.HTTPException) as error:
                 if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
@@ -141,7 +141,6 @@ def _download(name: str, archive: _Archive, folder: Path) -> Path:
                 failures.append(f"{url} ({getattr(reason, 'reason', None) or str(reason) or 'no answer'})")
     finally:
         socket.setdefaulttimeout(timeout)
-        partial.unlink(missing_ok=True)
     raise BadInput(f"{missing}, and cannot be downloaded from {failures[0]}.\n{way_out}")
 
 

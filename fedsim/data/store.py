@@ -1,17 +1,15 @@
 """A data set as a folder of .npy files, with a manifest that tells whether they are whole."""
 
 import json
-import os
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from fedsim.data.arrays import Arrays, Samples
 from fedsim.data.dataset import Dataset, Split
+from fedsim.files import replacing
 
 MANIFEST = "manifest.json"
 
@@ -31,8 +29,8 @@ def write(folder: Path, arrays: Arrays) -> Dataset:
         "std": std,
         "files": {file.name: _checksum(file) for file in files if file.exists()},
     }
-    with _replacing(folder / MANIFEST) as file:
-        file.write(json.dumps({"facts": facts, "digest": digest(facts)}, indent=1).encode())
+    with replacing(folder / MANIFEST) as partial:
+        partial.write_text(json.dumps({"facts": facts, "digest": digest(facts)}, indent=1))
     return _dataset(folder, facts)
 
 
@@ -55,7 +53,7 @@ def write_split(folder: Path, name: str, samples: Samples) -> Split:
     for key, array in vars(samples).items():
         if array is not None:
             array = np.ascontiguousarray(array)
-            with _replacing(split.file(key)) as file:
+            with replacing(split.file(key)) as partial, partial.open("wb") as file:
                 # np.save would report a full disk as a count of bytes, without the cause.
                 np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
                 file.write(array.data)
@@ -64,18 +62,6 @@ def write_split(folder: Path, name: str, samples: Samples) -> Split:
 
 def digest(facts: Any) -> str:
     return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    # One writer at a time holds the folder, so a fixed name is safe and killed runs pile up no litter.
-    partial = path.with_suffix(".part")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _checksum(path: Path) -> int:
