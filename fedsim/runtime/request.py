@@ -7,18 +7,14 @@ from typing import Any
 
 from fedsim.data.settings import DATASETS
 from fedsim.errors import BadInput, require
-from fedsim.fields import convert, flag, types_of
+from fedsim.fields import convert, flag
 from fedsim.results.folder import RunFolder
 from fedsim.runtime import checkpoint
 from fedsim.runtime.job import Experiment, Findings
-from fedsim.settings.run import GROUPS, RunSettings, resolve
+from fedsim.settings.groups import INCIDENTAL
+from fedsim.settings.run import RunSettings, resolve
 from fedsim.settings.sources import spell_out
 
-# These change where and how a run is computed or shown, and its results only by rounding.
-_FREE = {
-    *(key for group in ("placement", "output", "trackers") for key in types_of(GROUPS[group])),
-    *("data_dir", "engine", "wave", "eval_every"),
-}
 _LENGTH = {"epochs", "rounds"}
 _NEED_GPUS = [("device", "cuda"), ("backend", "nccl")]
 
@@ -84,7 +80,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
         base = {key: value for key, value in base.items() if key not in ("device", "backend", "workers")}
     settings = resolve(values, base)
     now = settings.flat()
-    changed = {key for key in now.keys() | set(settings.explicit) if now.get(key) != stored.get(key)} - _FREE
+    changed = {key for key in {*now, *settings.explicit} - INCIDENTAL if now.get(key) != stored.get(key)}
     if not DATASETS.keys() & {now["dataset"], stored.get("dataset")}:
         # A user's data may have moved. Its fingerprint tells whether it is the same.
         changed -= {"dataset"}

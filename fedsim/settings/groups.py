@@ -1,6 +1,7 @@
-"""The settings of training and placement. Each field is a flag, and the text under it is its help."""
+"""The settings of training, placement and output. Each field is a flag, and the text under it is its help."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from typing import Literal
 
 from fedsim.errors import BadInput, require
@@ -186,3 +187,30 @@ class OutputSettings:
 
     def __post_init__(self) -> None:
         at_least(self, 0, "checkpoint_every")
+
+
+@dataclass(frozen=True)
+class TrackerSettings:
+    """Trackers"""
+
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, in the run's folder."""
+    wandb: bool = False
+    """Also send the settings and metrics to Weights & Biases; its WANDB_* variables apply."""
+
+    def __post_init__(self) -> None:
+        for name, wanted in vars(self).items():
+            require(not wanted or _installed(name), f'--{name} needs an extra: pip install ".[{name}]"')
+
+
+def _installed(name: str) -> bool:
+    spec = find_spec(name)
+    # A folder of logs called wandb/ or tensorboard/ is found too, as a package with no file.
+    return bool(spec and spec.origin)
+
+
+INCIDENTAL = frozenset(
+    [field.name for group in (PlacementSettings, OutputSettings, TrackerSettings) for field in fields(group)]
+    + ["data_dir", "engine", "wave", "eval_every"]
+)
+"""These say where and how a run is computed or shown. They change only rounding and dropout masks."""

@@ -12,7 +12,6 @@ from fedsim.fields import convert, flag, types_of
 from fedsim.models import catalog
 from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
-from fedsim.results.trackers import TrackerSettings
 from fedsim.settings import algorithms
 from fedsim.settings.groups import (
     EngineSettings,
@@ -22,6 +21,7 @@ from fedsim.settings.groups import (
     PlacementSettings,
     RateSettings,
     RoundSettings,
+    TrackerSettings,
 )
 from fedsim.settings.sources import SHORT, SWITCHES, Values, read_config, spell_out
 from fedsim.settings.stages import StageSettings
@@ -122,7 +122,7 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     if chosen.get("dp_clip"):
         defaults["weighting"] = "uniform"
     natural = str(chosen.get("partition", "")).strip().lower() == "natural"
-    values = _merge([{"topology": "ring", "clients": None if natural else 4}, defaults, chosen])
+    values = _merge([{"clients": None if natural else 4}, defaults, chosen])
     values["model"] = catalog.resolve(values.get("model", ModelSettings.model))
 
     for field in fields(algorithm):
