@@ -90,10 +90,13 @@ class Evaluator:
     def _cut(self, samples: np.ndarray) -> list[np.ndarray]:
         return np.array_split(samples, -(-len(samples) // self._batch))
 
+    def _natural_owners(self, split: Split) -> np.ndarray | None:
+        return split.owners if self._experiment.settings.data.partition == "natural" else None
+
     def _find_owners(self, split: Split) -> np.ndarray:
         """The data's own owners, or else each class dealt to the clients as its training samples are."""
-        if split.owners is not None and self._experiment.settings.data.partition == "natural":
-            return split.owners
+        if (natural := self._natural_owners(split)) is not None:
+            return natural
         owners = np.zeros(len(split), int)
         for label, held in enumerate(self._experiment.class_counts.cumsum(0).T):
             samples = stream(self._seed, "owners", label).permutation(np.flatnonzero(split.labels == label))
@@ -104,8 +107,7 @@ class Evaluator:
     def _by_client(self, right: np.ndarray) -> dict[str, float]:
         """Accuracy on data like each client's own: their mean, and the mean of the worst tenth."""
         test = self._experiment.dataset.test
-        natural = test.owners is not None and self._experiment.settings.data.partition == "natural"
-        if natural or self._kit.layout.has_personal:
+        if self._natural_owners(test) is not None or self._kit.layout.has_personal:
             counts = np.bincount(owners := self._owners(test))
             each = np.bincount(owners, right)[counts > 0] / counts[counts > 0]
         else:

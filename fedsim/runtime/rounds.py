@@ -182,11 +182,8 @@ class Rounds:
     def _train(
         self, clients: np.ndarray, draws: np.ndarray, rates: np.ndarray, when: tuple[int, int], update: bool
     ) -> None:
-        device, seed = (
-            self._kit.layout.device,
-            derive(self._settings.rounds.seed, "dropout", *when, int(clients[0])),
-        )
-        (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(seed)
+        seed = derive(self._settings.rounds.seed, "dropout", *when, int(clients[0]))
+        (torch.cuda if self._kit.layout.device.type == "cuda" else torch.default_generator).manual_seed(seed)
         self._trainer.train(draws, rates, self._pulse.tick, update)
         self.tally.add(
             self._trainer.wave(0, len(clients)).scores, int((draws[..., LABEL] >= 0).sum()), when[0] + 1

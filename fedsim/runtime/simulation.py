@@ -81,18 +81,22 @@ class Simulation:
         if not history.round:
             self._checkpoint()
         self._started = time.perf_counter() - history.wall_s
-        while True:
-            if history.logged["round"] < history.round and self._experiment.is_logged(history.round):
-                self._evaluate()
-            if history.round >= self._plan.rounds:
-                break
+        while history.round < self._plan.rounds:
+            if self._owes_row():
+                self._evaluate(*self._models())
             if self._checkpoint_due:
                 self._checkpoint()
             self._play()
-        model = self._rounds.global_model()
-        averaged = self._averaged_model(model)
+        models = self._models()
+        if self._owes_row():
+            self._evaluate(*models)
         self._agree()
-        self._saver.save_models(self._kit.layout, model, averaged)
+        self._saver.save_models(self._kit.layout, *models)
+
+    def _owes_row(self) -> bool:
+        """A checkpoint may have been written before its round's evaluation, or after it."""
+        history = self._history
+        return history.logged["round"] < history.round and self._experiment.is_logged(history.round)
 
     def _play(self) -> None:
         history, group = self._history, self._group
@@ -136,13 +140,12 @@ class Simulation:
         self._history.loss += loss
         self._history.right += right
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, model: Rows, averaged: Rows | None) -> None:
         history, clock, privacy = self._history, self._clock, self._job.findings.privacy
         self._collect()
-        last, model = history.round == self._plan.rounds, self._rounds.global_model()
+        last = history.round == self._plan.rounds
         figures: dict[str, Any] = self._evaluator.figures(model, self._rounds.homes, last)
         if self._average is not None:
-            averaged = self._averaged_model(model)
             figures["swa_acc"] = self._evaluator.accuracy(averaged, last) if averaged else None
         self._agree()
         if not math.isfinite(figures["test_loss"]):
@@ -170,10 +173,12 @@ class Simulation:
             self._log.metrics(row)
         self._report(events.Evaluated(row))
 
-    def _averaged_model(self, model: Rows) -> Rows | None:
+    def _models(self) -> tuple[Rows, Rows | None]:
+        """The global model, and its running average once that has begun."""
+        model = self._rounds.global_model()
         if self._average is None or not self._history.averaged:
-            return None
-        return self._evaluator.with_fresh_statistics(model, self._average)
+            return model, None
+        return model, self._evaluator.with_fresh_statistics(model, self._average)
 
     def _checkpoint(self) -> None:
         self._collect()
