@@ -1,9 +1,9 @@
 """Matching what a user typed against known names."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from fedsim.errors import BadInput
+from fedsim.errors import BadInput, require
 
 
 def fold(name: str) -> str:
@@ -21,3 +21,16 @@ def choose(kind: str, typed: str, known: Iterable[str]) -> str:
     if len(names) <= 24:
         hints.append(f"Choose from {', '.join(names.values())}.")
     raise BadInput(" ".join([f"unknown {kind} {typed!r}.", *hints]))
+
+
+def choose_with_number(kind: str, typed: str, known: Mapping[str, float | None]) -> tuple[str, float | None]:
+    """Split `name:number`. `known` has each name's default number, or None where it takes none."""
+    name, _, number = typed.partition(":")
+    name = choose(kind, name, known)
+    if (default := known[name]) is None:
+        require(not number, f"{kind} {name} takes no number")
+        return name, None
+    try:
+        return name, float(number or default)
+    except ValueError:
+        raise BadInput(f"{kind} {typed}: expected a number after the colon, as in {name}:{default}") from None

@@ -12,9 +12,8 @@ from tqdm import tqdm
 from fedsim import usercode
 from fedsim.data.arrays import Arrays, Samples, note, tidy
 from fedsim.data.folders import pixels
-from fedsim.data.rng import seeded
 from fedsim.errors import BadInput, require
-from fedsim.seeding import derive
+from fedsim.seeding import derive, seeded
 
 
 def read(spec: Any) -> Arrays:

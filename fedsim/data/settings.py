@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedsim import usercode
-from fedsim.errors import BadInput, require
+from fedsim.errors import require
 from fedsim.fields import positive
-from fedsim.names import choose, fold
+from fedsim.names import choose, choose_with_number, fold
 
 DATASETS = {
     "cifar10": "50,000 colour images of 32×32 in 10 classes",
@@ -84,17 +84,14 @@ class DataSettings:
 
 def parse_partition(spec: str) -> tuple[str, float]:
     """Check `kind:number` and split it. The number is 0 for a kind that takes none."""
-    typed, _, text = spec.partition(":")
-    require(fold(typed) != "noniid", "say which non-IID partition, as in --partition dirichlet:0.5")
-    kind = choose("partition", typed, PARTITIONS)
-    if kind not in _DEFAULT_NUMBERS:
-        require(not text, f"--partition {kind} takes no number")
+    require(
+        fold(spec.partition(":")[0]) != "noniid",
+        "say which non-IID partition, as in --partition dirichlet:0.5",
+    )
+    kind, number = choose_with_number("partition", spec, dict.fromkeys(PARTITIONS) | _DEFAULT_NUMBERS)
+    if number is None:
         return kind, 0
     example = f"as in {kind}:{_DEFAULT_NUMBERS[kind]}"
-    try:
-        number = float(text or _DEFAULT_NUMBERS[kind])
-    except ValueError:
-        raise BadInput(f"--partition {spec}: expected a number after the colon, {example}") from None
     require(0 < number < math.inf, f"--partition {spec}: the number must be finite and above 0, {example}")
     if kind in ("labels", "shards"):
         require(number.is_integer(), f"--partition {spec}: expected a whole number, {example}")

@@ -40,8 +40,7 @@ def resolve(spec: Any) -> Any:
 
 def build(spec: Any, input_shape: tuple[int, ...], classes: int, seed: int) -> "nn.Module":
     """The model with its initial weights, which depend on `seed` alone."""
-    from fedsim.data.rng import seeded
-    from fedsim.seeding import derive
+    from fedsim.seeding import derive, seeded
 
     spec, shape = resolve(spec), tuple(input_shape)
     if not usercode.is_reference(spec):

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from typing import Literal
 
 from fedsim.algorithm import Algorithm
-from fedsim.errors import BadInput, require
+from fedsim.errors import require
 from fedsim.fields import at_least, positive
-from fedsim.names import choose
+from fedsim.names import choose_with_number
 
 # Each kind with the default of its number; None where it takes none.
 COMPRESSORS = {"bf16": None, "quantize": 8, "topk": 0.01, "lowrank": 4}
@@ -121,13 +121,5 @@ def whole_clients(fraction: float, count: int) -> int:
 
 
 def _spell(what: str, spec: str, kinds: dict[str, float | None]) -> str:
-    typed, _, number = spec.partition(":")
-    kind = choose(what, typed.lower().replace("quantise", "quantize"), kinds)
-    default = kinds[kind]
-    if default is None:
-        require(not number, f"{kind} takes no number")
-        return kind
-    try:
-        return f"{kind}:{float(number or default):.12g}"
-    except ValueError:
-        raise BadInput(f"{spec}: expected a number after the colon, as in {kind}:{default}") from None
+    kind, number = choose_with_number(what, spec.lower().replace("quantise", "quantize"), kinds)
+    return kind if number is None else f"{kind}:{number:.12g}"
