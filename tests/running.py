@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -107,3 +108,14 @@ def command(*words, env=None, **options):
                 for member in [parent, *parent.children(recursive=True)]:
                     with suppress(psutil.NoSuchProcess):
                         member.kill()
+
+
+def torchrun(*words, **options):
+    env = {"GLOO_SOCKET_IFNAME": next(name for name in psutil.net_if_addrs() if name.startswith("lo"))}
+    env |= options.pop("env", {})
+    return command("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *words, env=env, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -8,7 +8,7 @@ from fedsim.settings.groups import RateSettings, RoundSettings
 from fedsim.training.batches import FLIP, LABEL, LEFT, SAMPLE, TOP, Batches
 from fedsim.training.plan import Plan
 
-quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=30)
 sizes = st.lists(st.integers(1, 40) | st.integers(500, 700), min_size=1, max_size=4)
 
 

@@ -104,7 +104,7 @@ ROUNDS = st.lists(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(ROUNDS)
 def test_saved_state_and_the_trace_each_reproduce_the_clock_exactly(plans):
     def fresh():

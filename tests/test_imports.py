@@ -12,7 +12,8 @@ import fedsim
 ROOT = Path(fedsim.__file__).parent
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in ROOT.rglob("*.py")
+    # The second is a link, which `rglob` does not follow.
+    for path in (*ROOT.rglob("*.py"), *ROOT.glob("algorithms/*.py"))
 }
 
 
@@ -34,3 +35,9 @@ def test_there_is_no_cycle(depth):
             user, used = (".".join(name.split(".")[:depth]) for name in (module, other))
             needs[user] |= {used} - {user}
     assert len(list(TopologicalSorter(needs).static_order())) > 10
+
+
+def test_algorithms_stand_on_the_interface_alone():
+    needs = MODULES.keys() & {name for path in ROOT.glob("algorithms/*.py") for name in imported_by(path)}
+    assert {name.split(".")[1] for name in needs} == {"algorithm", "algorithms", "errors"}
+    assert not MODULES.keys() & set(imported_by(MODULES["fedsim.algorithm"]))

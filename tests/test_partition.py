@@ -19,7 +19,7 @@ SPECS = [
     "quantity:0.5",
 ]
 CIFAR_LIKE = np.arange(50_000) // 5_000
-seeded = settings(max_examples=300, deadline=None, derandomize=True, database=None)
+seeded = settings(max_examples=300)
 
 
 @dataclass

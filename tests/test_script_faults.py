@@ -1,4 +1,4 @@
-"""Faults that hand-written distributed scripts have, and where workers are placed.
+"""Faults that hand-written distributed scripts have.
 
 Three more are tested with whole commands: a start under torchrun that also spawns in test_torchrun.py,
 and a failed run's exit status and ranks that all print in test_command.py.
@@ -7,16 +7,12 @@ and a failed run's exit status and ranks that all print in test_command.py.
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from running import SABOTEUR, rows, small, weights, write_blobs
 from torch import nn
 
 from fedsim.errors import BadInput
 from fedsim.runtime import children, setup
 from fedsim.runtime.launch import launch
-from fedsim.runtime.placement import Placement, Share, place, spread
-from fedsim.settings.groups import PlacementSettings
 
 
 def column(folder, name):
@@ -88,45 +84,19 @@ def test_validation_and_the_batchnorm_pass_of_swa_run_on_all_workers(tmp_path):
     assert float(last["val_acc"]) > 85 and float(last["swa_acc"]) > 85
 
 
-@pytest.mark.parametrize(
-    ("gpus", "clients", "expected"),
-    [
-        (0, 4, Placement(["cpu"] * 4, "gloo", 2)),
-        (0, 100, Placement(["cpu"] * 8, "gloo", 1)),
-        (0, 1, Placement(["cpu"], "gloo", 8)),
-        (1, 4, Placement(["cuda:0"], "nccl", 1)),
-        (2, 4, Placement(["cuda:0", "cuda:1"], "nccl", 1)),
-        (4, 4, Placement(["cuda:0", "cuda:1", "cuda:2", "cuda:3"], "nccl", 1)),
-        (8, 4, Placement(["cuda:0", "cuda:1", "cuda:2", "cuda:3"], "nccl", 1)),
-        (8, 100, Placement([f"cuda:{gpu}" for gpu in range(8)], "nccl", 1)),
-    ],
-)
-def test_default_placement(gpus, clients, expected):
-    assert place(PlacementSettings(), clients, list(range(gpus)), cores=8) == expected
+def test_the_batchnorm_pass_of_swa_is_made_once_for_each_evaluation(tmp_path):
+    class Counted(nn.BatchNorm1d):
+        def forward(self, x):
+            with open(tmp_path / "passes", "a") as passes:
+                passes.write("x" * (self.momentum == 1))
+            return super().forward(x)
 
+    def model(shape, classes):
+        return nn.Sequential(Counted(shape[0]), nn.Linear(shape[0], classes))
 
-def test_placement_follows_the_flags():
-    shared = place(PlacementSettings(workers=3), 4, [0, 1], 8)
-    assert (shared.devices, shared.backend) == (["cuda:0", "cuda:1", "cuda:0"], "gloo")
-    assert place(PlacementSettings(backend="gloo"), 2, [0, 1], 8) == Placement(
-        ["cuda:0", "cuda:1"], "gloo", 1
-    )
-    assert place(PlacementSettings(device="cpu"), 2, [0, 1], 8) == Placement(["cpu", "cpu"], "gloo", 4)
-    for flags, gpus in [({"device": "cuda"}, []), ({"backend": "nccl"}, []), ({"backend": "nccl"}, [0])]:
-        with pytest.raises(BadInput, match="--backend gloo"):
-            place(PlacementSettings(workers=2, **flags), 4, gpus, 8)
-
-
-@pytest.mark.parametrize("gpus", [1, 2, 4, 8])
-@pytest.mark.parametrize("runs", [1, 2, 3, 8])
-def test_runs_side_by_side_share_a_gpu_only_when_they_must(gpus, runs):
-    taken = [Share(index, runs).of(list(range(gpus)), 16)[0] for index in range(runs)]
-    assert all(taken) and np.bincount(np.concatenate(taken)).max() == -(-runs // gpus)
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 8))
-def test_no_worker_has_a_whole_client_more_than_another(loads, workers):
-    totals = np.bincount(spread(np.array(loads), workers), loads, workers)
-    assert len(totals) == workers and np.ptp(totals) <= max(loads)
-    assert np.count_nonzero(totals) == min(workers, len(loads))
+    folder = launch(small(tmp_path, model=model, swa_start=0, rounds=3, workers=1)).folder
+    assert (tmp_path / "passes").read_text() == "xxx"
+    # A finished run that is resumed evaluates nothing, and must still save the same model.
+    saved = torch.load(folder / "model_swa.pt")
+    launch({"resume": str(folder), "model": model})
+    torch.testing.assert_close(torch.load(folder / "model_swa.pt"), saved, atol=0, rtol=0)

@@ -17,8 +17,6 @@ from fedsim.settings import algorithms
 from fedsim.settings.run import TYPES, resolve
 from fedsim.settings.sources import read_flags
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
-
 
 def parsed(line):
     return resolve(read_flags(shlex.split(line))).flat()
@@ -168,7 +166,7 @@ valid = st.fixed_dictionaries(
 )
 
 
-@seeded
+@settings(max_examples=150)
 @given(valid)
 def test_values_survive_the_command_line_and_the_saved_config(values):
     try:
@@ -191,7 +189,7 @@ words = st.sampled_from(
 anything = words | st.booleans() | st.integers() | st.floats() | st.dates() | st.lists(words, max_size=2)
 
 
-@settings(seeded, max_examples=1500)
+@settings(max_examples=1500)
 @given(st.dictionaries(st.sampled_from([*TYPES, "algo", "gmf", "warmup"]), anything, min_size=1, max_size=2))
 def test_any_value_is_either_usable_or_refused_in_words(values):
     for source in (lambda: values, lambda: read_flags(as_flags(values))):

@@ -1,10 +1,8 @@
 """Runs that torchrun starts: on one machine, and as two agents on loopback that share no folder."""
 
-import socket
 from contextlib import ExitStack
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from running import (
@@ -12,10 +10,11 @@ from running import (
     ROOT,
     as_flags,
     assert_same_run,
-    command,
+    free_port,
     info,
     rows,
     small,
+    torchrun,
     weights,
     write_blobs,
 )
@@ -25,17 +24,6 @@ from fedsim.results.folder import RunFolder
 from fedsim.runtime.launch import launch
 
 SHORT = "--algo overlap --NIID --lr 0.1 --bs 128 --cp 2 --alpha 0.6 -p --name demo --size 4 --backend gloo --epoch 10"  # noqa: E501
-
-
-def torchrun(*words, **options):
-    env = {"GLOO_SOCKET_IFNAME": next(name for name in psutil.net_if_addrs() if name.startswith("lo"))}
-    env |= options.pop("env", {})
-    return command("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *words, env=env, **options)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def on_two_machines(folder, flags, trouble="none -1 0"):
