@@ -1,5 +1,6 @@
 """The tuned engine's rules against torch's own operations, one client at a time."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,11 +8,13 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fedsim.training import engines, kernels  # noqa: F401  (engines registers the rules)
-from fedsim.training.cpu import dense, winograd
 from fedsim.training.stacked import Stacked
 
+pytest.importorskip("numba", reason="the CPU's kernels need Numba")
+from fedsim.training.cpu import dense, winograd
+
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
-sides, paddings = st.integers(6, 13), st.tuples(st.integers(0, 2), st.integers(0, 2))
+sides, paddings = st.integers(6, 13), st.tuples(*[st.sampled_from([0, 1, 1, 2, 7])] * 2)
 wide = st.sampled_from([16, 48])
 
 
@@ -21,21 +24,28 @@ def operands(clients, batch, inputs, outputs, size, window):
     return [torch.randn(clients, *shape, requires_grad=True) for shape in shapes]
 
 
-def assert_same(found, for_one, tensors, tolerance=1e-5):
-    """The same values and the same gradients."""
+def assert_same(found, for_one, tensors, tolerance=1e-5, where=1):
+    """The same values, and the same gradients from the values `where` it is true."""
     expected = torch.stack([for_one(*own) for own in zip(*tensors, strict=True)])
     assert found.shape == expected.shape
-    grad, leaves = torch.randn_like(expected), [tensor for tensor in tensors if tensor.requires_grad]
+    grad, leaves = torch.randn_like(expected) * where, [tensor for tensor in tensors if tensor.requires_grad]
     results = [(value, *torch.autograd.grad(value, leaves, grad)) for value in (found, expected)]
     for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+        # A lone sum, such as one bias's gradient, may cancel to nearly nothing.
+        assert (ours - theirs).norm() <= tolerance * max(theirs.norm(), grad.norm())
+
+
+def clear_winners(images):
+    """The 2 x 2 blocks whose maximum, and its sign, no CPU's rounding can change."""
+    first, second = images.unfold(-2, 2, 2).unfold(-2, 2, 2).flatten(-2).topk(2).values.unbind(-1)
+    return (first - second > 0.01) & (first.abs() > 0.01)
 
 
 def stacked(function, tensors):
     return function(*map(Stacked, tensors)).rows
 
 
-@pytest.fixture(params=[1, 3], ids="{} threads".format, scope="module")
+@pytest.fixture(params=[1, 3], ids=["one_thread", "three_threads"], scope="module")
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
@@ -72,7 +82,29 @@ def test_a_pooled_convolution_is_a_convolution_and_a_pool(
     for place in frozen:
         tensors[place].requires_grad_(False)
     tensors = tensors[: 2 + biased]
+    whole = torch.stack([F.conv2d(*own, padding=padding) for own in zip(*tensors, strict=True)])
+    assert_same(stacked(layer, tensors), layer, tensors, where=clear_winners(whole))
+
+
+@pytest.mark.parametrize("channels", [(3, 5), (16, 16)])
+@pytest.mark.parametrize(("size", "padding"), [((1, 1), (2, 2)), ((4, 5), (0, 0)), ((1, 9), (5, 0))])
+def test_frozen_weights_and_tiny_expanded_images(threads, channels, size, padding):
+    images, kernel, bias = operands(3, 1, *channels, size, (3, 3))
+
+    def layer(images):
+        whole = F.conv2d(images.expand(40, -1, -1, -1), kernel[0].detach(), bias[0].detach(), padding=padding)
+        return F.max_pool2d(whole, 2) + whole.mean((2, 3), keepdim=True)
+
+    assert_same(stacked(layer, [images]), layer, [images])
+
+
+def test_numpys_numbers_serve_as_settings():
+    def layer(*own):
+        return F.max_pool2d(F.conv2d(*own, padding=(np.int32(1), np.int32(1))), 2)
+
+    tensors = operands(2, 6, 3, 6, (10, 14), (3, 3))
     assert_same(stacked(layer, tensors), layer, tensors)
+    assert kernels.dropout(torch.ones(99), np.float32(0.5)).unique().tolist() == [0, 2]
 
 
 def relu_then_pool(*own):
@@ -81,7 +113,8 @@ def relu_then_pool(*own):
 
 def test_the_first_of_equals_gets_the_gradient():
     images, *rest = operands(2, 2, 3, 6, (8, 8), (3, 3))
-    tensors = [torch.ones_like(images, requires_grad=True), *rest]
+    # Whole numbers add up to the same in any order.
+    tensors = [whole.detach().round().requires_grad_() for whole in (torch.ones_like(images), *rest)]
     assert_same(stacked(relu_then_pool, tensors), relu_then_pool, tensors)
 
 
@@ -143,6 +176,13 @@ def computed_without_grad(*own):
     return F.max_pool2d(value, 2) + F.max_pool2d(F.conv2d(*own), 2)
 
 
+def changed_in_place_later(*own):
+    value = F.conv2d(*own, padding=1)
+    kept = value.relu()
+    value += 1
+    return F.max_pool2d(value, 2) + F.max_pool2d(kept, 2)
+
+
 @pytest.mark.parametrize(
     "layer",
     [
@@ -150,6 +190,7 @@ def computed_without_grad(*own):
         used_twice,
         first_needed_without_grad,
         computed_without_grad,
+        changed_in_place_later,
         lambda *own: F.max_pool2d(F.conv2d(*own), 2, ceil_mode=True),
         lambda *own: F.max_pool2d(F.conv2d(*own), 3, stride=2, padding=1),
         lambda *own: F.max_pool2d(F.conv2d(*own, stride=2, dilation=2), 2),
@@ -160,6 +201,27 @@ def computed_without_grad(*own):
 def test_work_that_is_put_off_changes_nothing(layer, channels):
     tensors = operands(2, 6, *channels, (10, 14), (3, 3))
     assert_same(stacked(layer, tensors), layer, tensors)
+
+
+def in_fp32_and_needed_in_bf16(*own):
+    with torch.autocast("cpu", enabled=False):
+        value = F.conv2d(*own)
+    return F.max_pool2d(value, 2)
+
+
+def in_bf16_and_needed_in_fp32(images, *rest):
+    value = F.conv2d(images.bfloat16(), *rest)
+    with torch.autocast("cpu", enabled=False):
+        return value.float()
+
+
+@pytest.mark.parametrize(
+    ("layer", "tolerance"), [(in_fp32_and_needed_in_bf16, 1e-5), (in_bf16_and_needed_in_fp32, 1e-2)]
+)
+def test_a_convolution_keeps_the_precision_that_it_was_called_in(layer, tolerance):
+    under_bf16 = torch.autocast("cpu", torch.bfloat16)
+    tensors = operands(2, 1, 16, 16, (10, 14), (3, 3))
+    assert_same(under_bf16(stacked)(layer, tensors), under_bf16(layer), tensors, tolerance)
 
 
 @pytest.mark.parametrize("p", [0.1, 0.25, 0.9])

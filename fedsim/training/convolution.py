@@ -22,7 +22,7 @@ from fedsim.training.stacked import (
 
 
 def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+    return (value, value) if isinstance(value, int) else (int(value[0]), int(value[-1]))
 
 
 @rule(F.conv2d)

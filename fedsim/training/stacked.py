@@ -23,17 +23,28 @@ _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpo
     and or invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
 
 
+def _modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+
 class Pending:
     """A convolution that is put off, because it is faster together with a 2 x 2 max-pool if one follows."""
 
     def __init__(self, alone: Callable[[], Tensor], pooled: Callable[[Callable[[], Tensor]], Tensor]) -> None:
-        self._alone, self._pooled, self.with_grad = alone, pooled, torch.is_grad_enabled()
+        self._alone, self._pooled, self._modes = alone, pooled, _modes()
         self._value: Tensor | None = None
 
+    @property
+    def in_its_modes(self) -> bool:
+        """False once the model has entered or left a `no_grad` or `autocast` block."""
+        return self._modes == _modes()
+
     def alone(self) -> Tensor:
-        if self._value is None:
-            # The model may first need the value inside a `no_grad` block, or outside one.
-            with torch.set_grad_enabled(self.with_grad):
+        if self._value is None and self.in_its_modes:
+            self._value = self._alone()
+        elif self._value is None:
+            grad, autocast = self._modes
+            with torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=autocast, cache_enabled=False):
                 self._value = self._alone()
         return self._value
 
@@ -87,9 +98,9 @@ class Stacked:
 
     @property
     def pending(self) -> Pending | None:
-        """Only in the gradient mode that it was put off in, which whatever is joined to it would take."""
+        """Only in the modes that it was put off in, which whatever is joined to it would take."""
         value = self._value
-        return value if isinstance(value, Pending) and value.with_grad == torch.is_grad_enabled() else None
+        return value if isinstance(value, Pending) and value.in_its_modes else None
 
     @property
     def raw(self) -> Tensor:

@@ -11,7 +11,7 @@ from fedsim.training.cpu.loops import Array, loop, part
 
 def dropout(values: Tensor, p: float) -> Tensor:
     """For 0 < p < 1."""
-    return _Dropout.apply(values, p, tuple(torch.randint(2**32, (2,)).tolist()))
+    return _Dropout.apply(values, float(p), tuple(torch.randint(2**32, (2,)).tolist()))
 
 
 class _Dropout(torch.autograd.Function):

@@ -1,8 +1,7 @@
 """Vectors of fp32 numbers for compiled loops. LLVM maps them onto whatever registers the CPU has.
 
 Numba would vectorise a long loop by itself, but cannot keep a block of sums in registers, or serve
-the 15 numbers of a LeNet window. Its cache does not watch this file: after a change here, delete
-`__pycache__`.
+the 15 numbers of a LeNet window.
 """
 
 import operator
@@ -30,7 +29,10 @@ class _Model(models.PrimitiveModel):
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, lanes: _Lanes) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, args[0])
+    kind = signature.args[0]
+    if (kind.dtype, kind.layout) != (types.float32, "C"):
+        raise TypeError(f"vectors lie in contiguous fp32 arrays, not in {kind}")
+    array = context.make_array(kind)(context, builder, args[0])
     # NUMBA_BOUNDSCHECK=1 covers these as it does ordinary indexing.
     for lane in (0, lanes.ir.count - 1) if context.enable_boundscheck else ():
         cgutils.do_boundscheck(context, builder, builder.add(args[1], args[1].type(lane)), array.nitems)

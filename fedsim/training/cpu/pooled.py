@@ -43,8 +43,10 @@ class _Pooled(torch.autograd.Function):
     ) -> Tensor:
         (clients, batch, inputs, height, width), outputs = images.shape, kernel.shape[1]
         ctx.frame = frame = Frame(height + 2 * pad[0], width + 2 * pad[1], inputs, *pad)
+        # The convolution's output, with spare channels to fill the last vector.
         ctx.around = around = Frame(*output_size(images, kernel, pad), outputs + -outputs % _LANES)
         shape = clients, batch, around.height // 2, around.width // 2, around.channels
+        # A place, 0 to 3, is where in its block the maximum lies. As a float, it fits the same vectors.
         values, places = (kernel.new_empty(shape) for _ in range(2))
         if whole is None:
             flat = frame.holding(images)
@@ -70,6 +72,7 @@ class _Pooled(torch.autograd.Function):
         grad = (F.pad(grad, (0, -outputs % _LANES)) if outputs % _LANES else grad).contiguous()
         if for_whole and np.count_nonzero(grad[0, 0].numpy()) > _MOSTLY * grad[0, 0].numel():
             whole = grad.new_empty(*grad.shape[:2], around.height, around.width, outputs)
+            # An odd last row or column belongs to no block.
             whole[:, :, -1], whole[:, :, :, -1] = 0, 0
             _unpool(len(grad) * grad.shape[1], grad, places, whole, *_blocks(around))
             return whole.movedim(4, 2), None, None, None, None

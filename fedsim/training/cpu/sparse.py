@@ -79,10 +79,8 @@ def _add_windows(
                 for block in range(band, min(band + _BAND, len(blocks))):
                     at = np.uint64((image * len(blocks) + block) * channels + channel)
                     # Written before it is known to count, since a branch here could not be predicted.
-                    offsets[count], factors[count] = (
-                        blocks[np.uint64(block)] + shifts[np.uint8(places[at])],
-                        grad[at],
-                    )
+                    offset = blocks[np.uint64(block)] + shifts[np.uint8(places[at])]
+                    offsets[count], factors[count] = offset, grad[at]
                     count += np.uint64(grad[at] != 0)
                 for first in range(0, len(pieces) if count else 0, GROUP):
                     row = ((image // batch * outputs + channel) * len(pieces) + first) * PIECE
@@ -125,10 +123,8 @@ def _add_kernels(
                     offsets[end], factors[end] = channel * GROUP * PIECE, grad[at]
                     ends[chosen] += grad[at] != 0
             for first in range(0, len(pieces), GROUP):
-                rows, window = (
-                    (image // batch * len(pieces) + first) * outputs * PIECE,
-                    group_of(pieces, first),
-                )
+                rows = (image // batch * len(pieces) + first) * outputs * PIECE
+                window = group_of(pieces, first)
                 for place in range(lists):
                     corner = image * size + blocks[band + place // 4] + shifts[place % 4]
                     start, end = place * room, ends[place]

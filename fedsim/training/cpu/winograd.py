@@ -50,11 +50,8 @@ class _Convolution(torch.autograd.Function):
         down, across = (-(-side // 4) for side in size)
         result = images.new_empty(batch, *size, clients, outputs)
         ctx.grids = (*images.shape[1:], down, across, *pad), (*result.shape[1:], down, across, 0, 0)
-        ctx.parts, ctx.shape, ctx.tiles = (
-            min(batch, max(1, batch * down * across // _TILES)),
-            images.shape,
-            down * across,
-        )
+        ctx.shape, ctx.tiles = images.shape, down * across
+        ctx.parts = min(batch, max(1, batch * ctx.tiles // _TILES))
         kernels = (_OF_KERNEL @ kernel.reshape(9, -1)).view(36 * clients, outputs, inputs)
         start, saved = images.new_zeros(clients, outputs) if bias is None else bias.contiguous(), []
         for part, into in zip(images.tensor_split(ctx.parts), result.tensor_split(ctx.parts), strict=True):
