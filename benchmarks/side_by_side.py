@@ -16,6 +16,7 @@ from peers import measure, offline, report
 from peers.job import Job
 
 from fedsim.errors import BadInput, require
+from fedsim.runtime.machine import cores
 from fedsim.settings.sources import Values, read_config
 
 HERE = Path(__file__).resolve().parent
@@ -72,7 +73,7 @@ def inspect(args: argparse.Namespace) -> Values:
     isolated = shutil.which("unshare") and not subprocess.call([*offline.UNSHARE, "true"])
     return machine | {
         "device": "cuda" if machine["gpus"] else "cpu",
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": cores(),
         "unshare": bool(isolated),
     }
 

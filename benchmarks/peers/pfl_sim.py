@@ -61,11 +61,7 @@ def train(job: Job, data: Data, rank: int) -> None:
 
     class Report(TrainingProcessCallback):
         def after_central_iteration(self, *args: Any, **kwargs: Any) -> tuple[bool, Any]:
-            totals = module.take()
-            dist.all_reduce(totals)
-            samples, loss = totals.tolist()
-            if log:
-                log.add(round(samples), loss / samples)
+            module.report(log)
             return False, Metrics()
 
     np.random.seed(job.seed)

@@ -31,11 +31,7 @@ def train(job: Job, data: Data, rank: int) -> None:
             averager.average_parameters(objective.parameters())
         if not job.keep_momentum:
             optimizer.state.clear()
-        totals = objective.take()
-        dist.all_reduce(totals)
-        samples, loss = totals.tolist()
-        if log:
-            log.add(round(samples), loss / samples)
+        objective.report(log)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsim.data.dataset import PAD
 from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.models import catalog
 from fedsim.seeding import stream
-from peers.job import Job
+from peers.job import Job, Log
 
 Batch = tuple[Tensor, Tensor]
-PAD = 4
 
 
 class Data:
@@ -116,6 +116,14 @@ class Objective(nn.Module):
         sizes = losses.new_tensor(self.sizes)
         self.losses, self.sizes = [], []
         return torch.stack([sizes.sum(), losses @ sizes])
+
+    def report(self, log: Log | None) -> None:
+        """End a round on every worker. The one that has the `log` records all workers' totals."""
+        totals = self.take()
+        torch.distributed.all_reduce(totals)
+        samples, loss = totals.tolist()
+        if log:
+            log.add(round(samples), loss / samples)
 
 
 def sgd(job: Job, parameters: Iterable[Tensor], lr: float) -> torch.optim.SGD:
