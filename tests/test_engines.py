@@ -1,13 +1,17 @@
 """Local steps: the tuned engine against the plain one, and what a CUDA graph needs of a step."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
+import running
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedsim
+from fedsim.errors import BadInput
 from fedsim.hooks import Hooks
 from fedsim.models.catalog import MODELS
 from fedsim.runtime.job import set_up
@@ -127,6 +131,51 @@ def test_tuned_equals_plain_for_every_algorithm(tmp_path, algo):
     assert [(run.info["engine"], run.info["wave"]) for run in runs] == [("tuned", 3), ("plain", 1)]
     models = [torch.load(run.path / "model.pt", weights_only=True) for run in runs]
     torch.testing.assert_close(*models, atol=2e-5, rtol=1e-4)
+
+
+def uses_every_kernel(shape, classes):
+    """Its 1.1 million weights also make rows that the store keeps in NumPy's memory."""
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3, padding=1)),
+        *(nn.MaxPool2d(2), nn.Flatten(), nn.LazyLinear(2048), nn.ReLU(), nn.Dropout(0.5)),
+        nn.Linear(2048, classes),
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "workers"),
+    [({"precision": "fp32"}, 1), ({"precision": "bf16", "deterministic": True}, 2)],
+    ids=["threads", "other workers"],
+)
+def test_the_cpus_kernels_resume_to_the_bit(tmp_path, changes, workers):
+    settings = {"algo": "scaffold", "model": uses_every_kernel, "tau": 2, "batch_size": 8, "lr": 0.01}
+    settings |= images(tmp_path, sizes=(9, 8)) | {"schedule": "constant", "device": "cpu", "workers": 1}
+    settings |= changes | {"eval_every": 1, "quiet": True}
+    whole, part = (fedsim.run(**settings, rounds=n, out=tmp_path / str(n)) for n in (2, 1))
+    fedsim.run(resume=part.path, rounds=2, workers=workers, quiet=True)
+    assert whole.info["engine"] == "tuned"
+    assert torch.equal(running.weights(part.path), running.weights(whole.path))
+    assert running.rows(part.path)[-1] == running.rows(whole.path)[-1]
+
+
+def test_a_forced_engine_that_cannot_serve_is_refused_before_the_run(tmp_path):
+    def model(shape, classes):
+        return nn.Sequential(nn.BatchNorm2d(3, momentum=None), nn.Flatten(), nn.LazyLinear(classes))
+
+    with pytest.raises(BadInput, match="--engine tuned cannot be used: it cannot batch"):
+        fedsim.run(**images(tmp_path), model=model, engine="tuned", device="cpu", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_finished_passes_take_no_memory(tmp_path):
+    batches, size = Rig(tmp_path, images(tmp_path, 8, (600,)), model="linear").batches, 600 * 5 * 8
+    tracemalloc.start()
+    try:
+        for number in range(50):
+            batches.draws(number, np.array([0]), 4)
+        assert tracemalloc.get_traced_memory()[0] < 10 * size
+    finally:
+        tracemalloc.stop()
 
 
 class Tape(TorchDispatchMode):

@@ -4,8 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from running import PATIENCE, ROOT, as_flags, info, small, weights
-from test_torchrun import free_port, torchrun
+from running import PATIENCE, ROOT, as_flags, free_port, info, small, torchrun, weights
 
 import fedsim
 

@@ -13,7 +13,7 @@ from fedsim.training.stacked import Stacked
 pytest.importorskip("numba", reason="the CPU's kernels need Numba")
 from fedsim.training.cpu import dense, winograd
 
-quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=25)
 sides, paddings = st.integers(6, 13), st.tuples(*[st.sampled_from([0, 1, 1, 2, 7])] * 2)
 wide = st.sampled_from([16, 48])
 

@@ -51,6 +51,10 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def require_tuned(why_not: str | None) -> None:
+    require(why_not is None, f"--engine tuned cannot be used: {why_not}; leave out --engine")
+
+
 def choose_engine(job: Job, kit: Kit, group: Group, note: Callable[[str], None]) -> Engine:
     """All workers get the same one."""
     settings = job.experiment.settings.engine
@@ -63,7 +67,8 @@ def choose_engine(job: Job, kit: Kit, group: Group, note: Callable[[str], None])
     reason = next(filter(None, group.everyones(found)), None)
     if reason is None:
         return Tuned(plain.layout, plain.bf16)
-    require(settings.engine == "auto", f"--engine tuned cannot be used: {reason}; leave out --engine")
+    if settings.engine == "tuned":
+        require_tuned(reason)
     note(f"The plain engine runs this model, not the tuned one: {reason}")
     return plain
 

@@ -14,6 +14,7 @@ from fedsim.runtime.job import Experiment, Findings
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.memory import Footprint
 from fedsim.runtime.placement import Share, place
+from fedsim.runtime.setup import require_tuned
 from fedsim.stages.privacy import account
 from fedsim.training import probe
 from fedsim.training.engines import Plain
@@ -38,11 +39,10 @@ def try_out(experiment: Experiment, share: Share) -> Findings:
         "use a model without them, such as cnn-gn, resnet18-gn or cnn2",
     )
     Footprint(experiment, kit, traits).check(placement)
-    if settings.engine.engine == "tuned":
-        reason = probe.why_not_tuned(
-            Plain(kit.layout, False, traits.channels_last), kit.model, kit.samples, classes
-        )
-        require(reason is None, f"--engine tuned cannot be used: {reason}; leave out --engine")
+    # A GPU has other kernels, which its worker tries.
+    if settings.engine.engine == "tuned" and placement.devices[0] == "cpu":
+        plain = Plain(kit.layout, False, traits.channels_last)
+        require_tuned(probe.why_not_tuned(plain, kit.model, kit.samples, classes))
     privacy = None
     if settings.stages.dp_clip:
         logged = [number for number in range(1, plan.rounds + 1) if experiment.is_logged(number)]

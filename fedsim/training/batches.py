@@ -1,6 +1,6 @@
 """Each client's batches and their augmentation, as a function of (seed, client, round)."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -23,7 +23,8 @@ class Batches:
         """`members` lists the samples of client 0, then those of client 1, and so on."""
         self._plan, self._members, self._labels = plan, members, labels
         self._starts = np.cumsum(plan.sizes) - plan.sizes
-        self._block = lru_cache(maxsize=128)(self._shuffle)
+        # Recent clients keep only their latest block, since a finished one is never read again.
+        self._block_of = lru_cache(maxsize=128)(lambda client: lru_cache(1)(partial(self._shuffle, client)))
 
     def draws(self, number: int, clients: np.ndarray, width: int) -> np.ndarray:
         """[step, client, width, 5] for one round."""
@@ -45,8 +46,9 @@ class Batches:
         size = int(self._plan.sizes[client])
         length = size * max(1, _BLOCK // size)
         blocks = range(start // length, (start + count - 1) // length + 1)
+        block = self._block_of(client)
         return np.concatenate(
-            [self._block(client, b)[max(start - b * length, 0) : start + count - b * length] for b in blocks]
+            [block(b)[max(start - b * length, 0) : start + count - b * length] for b in blocks]
         )
 
     def _shuffle(self, client: int, block: int) -> np.ndarray:
