@@ -32,8 +32,7 @@ SMALL = "--dataset blobs.npz --model linear --rounds 4 --batch-size 8 --device c
 
 
 @pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def blobs(in_scratch, tmp_path):
     write_blobs(tmp_path / "blobs.npz")
 
 

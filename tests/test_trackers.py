@@ -1,22 +1,25 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
+from isolation import offline
 from running import rows, write_blobs
 
 from fedsim.errors import BadInput
 from fedsim.results import trackers
-from fedsim.results.trackers import Trackers, TrackerSettings
+from fedsim.results.trackers import Trackers
+from fedsim.settings import groups
+from fedsim.settings.groups import TrackerSettings
 
 # A run that logs rounds 1 to 3, and is then resumed from its checkpoint of round 1.
 TWO_ATTEMPTS = """
 import json, sys
 from pathlib import Path
-from fedsim.results.trackers import Trackers, TrackerSettings
+from fedsim.results.trackers import Trackers
+from fedsim.settings.groups import TrackerSettings
 for resumed_from, rounds, base in ((0, (1, 2, 3), 10), (1, (2, 3, 4), 20)):
     settings = TrackerSettings(**{sys.argv[1]: True})
     trackers = Trackers(settings, Path.cwd(), {"algo": "scaffold"}, resumed_from)
@@ -33,27 +36,12 @@ flags = "--dataset blobs.npz --model linear --rounds 3 --eval-every 1 --seed 0 1
 assert main(["sweep", *flags.split(), "--quiet", "--" + sys.argv[1]]) == 0
 os.chdir("runs/sweep/localsgd_seed=1")
 """
-# What `ip link set lo up` does, where that command may be missing.
-LOOPBACK_UP = """
-import fcntl, os, socket, struct, sys
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-os.execv(sys.argv[1], sys.argv[1:])
-"""
 READ_TENSORBOARD = """
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 events = EventAccumulator("tensorboard").Reload()
 tags = events.Tags()["scalars"]
 print(json.dumps({tag: [[one.step, one.value] for one in events.Scalars(tag)] for tag in tags}))
 """
-
-
-def offline():
-    """The prefix that runs a command where it can reach no other host, with loopback up for the workers."""
-    for flags in ("-n", "-rn") if shutil.which("unshare") else ():
-        if subprocess.run(["unshare", flags, "true"], capture_output=True).returncode == 0:
-            return ["unshare", flags, sys.executable, "-c", LOOPBACK_UP]
-    pytest.skip("needs a network namespace")
 
 
 def track(name, folder, afterwards="", script=TWO_ATTEMPTS):
@@ -117,7 +105,7 @@ def test_a_tracker_that_breaks_is_dropped_with_one_warning(tmp_path, monkeypatch
         def log(self, *_):
             raise ConnectionError("gone")
 
-    monkeypatch.setattr(trackers, "_installed", bool)
+    monkeypatch.setattr(groups, "_installed", bool)
     monkeypatch.setattr(trackers, "_WandB", Broken)
     chosen = Trackers(TrackerSettings(wandb=True), tmp_path, {}, 0)
     with pytest.warns(UserWarning, match="gone") as caught:

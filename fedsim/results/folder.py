@@ -19,6 +19,7 @@ import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedsim.errors import BadInput, require
+from fedsim.files import replacing
 from fedsim.network.clock import Round
 from fedsim.results import trace
 
@@ -39,14 +40,10 @@ Row = Mapping[str, Any]
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write. A crash at any moment leaves `path` either as it was or complete."""
-    temporary = path.with_name(f".tmp-{os.getpid()}-{path.name}")
-    try:
+    with replacing(path, path.with_name(f".tmp-{os.getpid()}-{path.name}")) as temporary:
         yield temporary
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def inert(text: str) -> str:

@@ -5,32 +5,11 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from fedsim.errors import BadInput, require
-
-
-@dataclass(frozen=True)
-class TrackerSettings:
-    """Trackers"""
-
-    tensorboard: bool = False
-    """Also write the metrics for TensorBoard, in the run's folder."""
-    wandb: bool = False
-    """Also send the settings and metrics to Weights & Biases; its WANDB_* variables apply."""
-
-    def __post_init__(self) -> None:
-        for name, wanted in vars(self).items():
-            require(not wanted or _installed(name), f'--{name} needs an extra: pip install ".[{name}]"')
-
-
-def _installed(name: str) -> bool:
-    spec = find_spec(name)
-    # A folder of logs called wandb/ or tensorboard/ is found too, as a package with no file.
-    return bool(spec and spec.origin)
+from fedsim.errors import BadInput
+from fedsim.settings.groups import TrackerSettings
 
 
 class _Tracker(Protocol):

@@ -14,15 +14,14 @@ from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, RunFailed, require
 from fedsim.results.folder import RunFolder
-from fedsim.results.grouping import IGNORED, split
+from fedsim.results.grouping import split
 from fedsim.results.run import Run
 from fedsim.runtime import children, machine, supervise
 from fedsim.runtime.job import Findings, set_up
 from fedsim.runtime.launch import scratch_folder
 from fedsim.runtime.placement import Share
+from fedsim.settings.groups import INCIDENTAL
 from fedsim.sweep.grid import Point
-
-_FREE = IGNORED - {"seed", "deterministic"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class _Stored:
 
     def is_run_of(self, wanted: dict[str, Any], swept: set[str], data: str) -> bool:
         # A stored config also has the defaults that were worked out from the data.
-        keys = {*wanted, *self.info.get("explicit", ())} - (_FREE - swept)
+        keys = {*wanted, *self.info.get("explicit", ())} - (INCIDENTAL - swept)
         return self.info.get("data") == data and all(self.config.get(key) == wanted.get(key) for key in keys)
 
 
