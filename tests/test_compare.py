@@ -1,54 +1,18 @@
 import csv
 import io
+import shutil
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
+from made_up_runs import make_run
 
 from fedsim.cli.compare import main
 from fedsim.errors import BadInput
-from fedsim.network.clock import Clock, Round
-from fedsim.results.folder import RunFolder
-from fedsim.settings.run import resolve
 
-
-def make_run(path, accuracies, status="done", val=None, info=None, config=None, **flags):
-    """Write a run's folder as the runtime does, with an evaluation every second round."""
-    settings = resolve(flags)
-    clients, algorithm = settings.rounds.clients, settings.algorithm
-    mode = "lockstep" if settings.algo == "sync" else "overlapped" if algorithm.overlap else "blocking"
-    folder = RunFolder.create(str(path), None, "run")
-    folder.write_config(settings.flat() | (config or {}))
-    folder.write_clients(np.random.default_rng(0).integers(0, 99, (clients, 3)), ["a", "$b^", "<i>c"])
-    log, clock = folder.open_log([], 0), Clock(settings.network, clients, settings.rounds.seed)
-    for number in range(1, 2 * len(accuracies) + 1):
-        round = Round(
-            number, np.arange(clients), np.full(clients, settings.rounds.tau), 250_000, 250_000, mode
-        )
-        clock.advance(round)
-        log.round(round)
-        if number % 2 == 0:
-            log.metrics(
-                {
-                    "round": number,
-                    "epoch": number / 2,
-                    "test_acc": accuracies[number // 2 - 1],
-                    "val_acc": val,
-                }
-                | {"bytes_up": clock.bytes_up, "bytes_down": clock.bytes_down, "sim_s": clock.seconds}
-            )
-    log.close()
-    own = list(settings.algorithm_values)
-    folder.update_info(status=status, explicit=settings.explicit, algo_flags=own, **(info or {}))
-    folder.release()
-
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_scratch")
 
 
 @pytest.fixture
@@ -79,9 +43,34 @@ def test_labels_leave_out_the_algorithms_own_defaults(table):
     for algo in ("sync", "overlap", "fedavgm", "feddyn"):
         for partition in ("dirichlet:0.5", "iid"):
             make_run(f"runs/{algo}{partition[0]}", [50.0], algo=algo, partition=partition)
-    algos = ("fedavgm", "feddyn", "overlap", "sync")
-    assert settings_of(table()) == [(algo, split) for split in ("iid", "dirichlet:0.5") for algo in algos]
-    assert all(key in table.notes for key in ("tau", "lr", "weighting", "topology"))
+    algos = {"fedavgm": "server", "feddyn": "server", "overlap": "ring", "sync": "ring"}
+    expected = [(algo, split, algos[algo]) for split in ("iid", "dirichlet:0.5") for algo in algos]
+    assert settings_of(table()) == expected
+    assert "tau: 8 (fedavgm); 64 (feddyn); 2 (overlap); 1 (sync)\n" in table.notes
+    assert "lr: 0.02 (fedavgm); 0.1 (feddyn, sync); 0.15 (overlap)\n" in table.notes
+    assert "topology" not in table("--topology", "ring")[0]
+
+
+def test_a_default_that_follows_another_setting_is_not_put_down_to_the_algorithm(table):
+    for optimizer in ("sgd", "adamw"):
+        make_run(f"runs/{optimizer}", [50.0], optimizer=optimizer)
+    assert settings_of(table()) == [("localsgd", "adamw"), ("localsgd", "sgd")]
+    assert "the defaults differ in lr\n" in table.notes
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_a_wide_latex_table_fits_the_page(capsys):
+    for algo in ("fedavg", "overlap"):
+        for seed in (0, 1):
+            make_run(f"runs/{algo}{seed}", [40.0, 50.0 + seed], val=50.0, algo=algo, seed=seed)
+    main(["--format", "latex", "--target", "45"])
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        + capsys.readouterr().out
+        + r"\end{document}"
+    )
+    done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper"], capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_compare import make_run
-from test_trackers import offline
+from isolation import offline
+from made_up_runs import make_run
 
 from fedsim.cli.compare import main
 from fedsim.errors import BadInput
@@ -30,10 +30,7 @@ onload = () => {
   ].join("\\n");
 };</script>"""
 
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_scratch")
 
 
 def load():
@@ -116,3 +113,15 @@ def test_the_report_is_self_contained_and_works_in_a_browser(tmp_path):
         "test accuracy (%) against epoch",
         "test accuracy (%) against simulated time (s)",
     ]
+
+
+def test_a_figure_of_simulated_time_names_unlike_topologies():
+    for algo in ("fedavg", "localsgd"):
+        make_run(f"runs/{algo}", [40.0, 50.0], algo=algo)
+
+    def legend(x):
+        figure = curves.curves_figure(compare(collect(["runs"], []), []), curves.View(x))
+        return [text.get_text().strip() for text in figure.legends[0].texts]
+
+    assert legend("sim_s") == ["fedavg topology=server", "localsgd topology=ring"]
+    assert legend("epoch") == ["fedavg", "localsgd"]

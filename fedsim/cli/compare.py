@@ -45,8 +45,7 @@ def main(argv: list[str]) -> int:
     comparison = grouping.compare(runs, notes, args.each)
     if args.pick:
         grouping.pick(comparison, ",".join(args.pick).split(","), notes)
-    if comparison.unshown:
-        notes.append(f"these defaults differ as well: {', '.join(comparison.unshown)}")
+    notes += [f"the defaults differ in {comparison.describe_default(key)}" for key in comparison.unshown]
     if changes:
         notes.append("re-timed for " + " ".join(f"{flag(key)} {value}" for key, value in changes.items()))
 

@@ -58,12 +58,18 @@ def choose_panel(comparison: Comparison) -> str | None:
     return None
 
 
-def legend_labels(comparison: Comparison, panel: str | None) -> dict[Group, str]:
-    """Each group's algorithm, and the settings that tell it from that algorithm's others in its panel."""
+def legend_labels(comparison: Comparison, panel: str | None, timed: bool) -> dict[Group, str]:
+    """Each group's algorithm, and the settings that tell it from that algorithm's others in its panel.
+
+    A figure of simulated time is `timed`, and names the topologies too if they differ.
+    """
+    mixed = timed and panel != "topology" and varies(comparison.groups, "topology")
     labels: dict[Group, str] = {}
     for same in split(comparison.groups, lambda group: "" if panel == "algo" else group.algo).values():
         cells = split(same, lambda group: group.settings.get(panel or "")).values()
         keys = [key for key in comparison.keys[1:] if any(varies(cell, key) for cell in cells)]
+        if mixed and "topology" not in keys:
+            keys.append("topology")
         if panel != "algo" and (varies(comparison.groups, "algo") or not keys):
             keys.insert(0, "algo")
         labels |= {group: printable(group.describe(keys) or group.algo) for group in same}
@@ -94,7 +100,7 @@ def band(runs: list[Record], view: View) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def curves_figure(comparison: Comparison, view: View) -> Figure:
-    labels = legend_labels(comparison, view.panel)
+    labels = legend_labels(comparison, view.panel, timed=view.x == "sim_s")
     named = _named(labels, view)
     panels = split(comparison.groups, lambda group: group.settings.get(view.panel or ""))
     columns = 2 if len(panels) == 4 else min(len(panels), 3)

@@ -10,12 +10,10 @@ import numpy as np
 from fedsim.errors import require
 from fedsim.names import choose
 from fedsim.results.records import Record
+from fedsim.settings.groups import INCIDENTAL
 
-# These change rounding, dropout masks or how often results are written, and never the experiment.
-IGNORED = {
-    *("seed", "device", "workers", "backend", "timeout", "engine", "wave", "deterministic", "data_dir"),
-    *("eval_every", "checkpoint_every", "out", "name", "quiet", "tensorboard", "wandb"),
-}
+# None of these makes another experiment.
+IGNORED = INCIDENTAL | {"seed", "deterministic"}
 # The settings that describe the problem and not the method. They lead the table and make the best panels.
 SCENARIO = ("dataset", "model", "partition", "clients", "cohort", "network", "faulty", "dp_epsilon")
 
@@ -59,6 +57,14 @@ class Comparison:
     """The settings to show, `algo` first. No two groups agree in all of them."""
     unshown: list[str]
     """Settings that differ too, but only as defaults that follow from the others."""
+
+    def describe_default(self, key: str) -> str:
+        """Such as `lr: 0.1 (fedavg, sync); 0.15 (overlap)`, or `lr` if the algorithm is not the cause."""
+        if any(varies(same, key) for same in split(self.groups, by(["algo"])).values()):
+            return key
+        values = {group.algo: show(group.settings[key]) for group in self.groups if key in group.settings}
+        parts = split(values, lambda algo: values[algo] or "none")
+        return f"{key}: " + "; ".join(f"{value} ({', '.join(algos)})" for value, algos in parts.items())
 
 
 def show(value: Any) -> str:
@@ -105,7 +111,8 @@ def compare(records: list[Record], notes: list[str], each: bool = False) -> Comp
         # Overlap's alpha and FedDyn's share nothing but their name.
         if key != "algo" and any(varies(part, key) for part in (by_algo if key in own else [groups]))
     ]
-    keys = ["algo", *(key for key in differing if key in explicit)]
+    # An algorithm's default topology can change its simulated time severalfold, so that is never hidden.
+    keys = ["algo", *(key for key in differing if key in explicit or key == "topology")]
     for key in differing:
         if key not in keys and any(varies(part, key) for part in split(groups, by(keys)).values()):
             keys.append(key)

@@ -89,8 +89,8 @@ def _partitions(runs: list[Record]) -> list[tuple[str, str]]:
 
 def _timeline(comparison: Comparison, view: View) -> str | None:
     """The first rounds of one run for each line in the legend, on one time axis."""
-    timed = view.panel in (*retime.KEYS, "clients", "cohort", "tau", "model", "algo")
-    labels = legend_labels(comparison, None if timed else view.panel)
+    changes_time = view.panel in (*retime.KEYS, "clients", "cohort", "tau", "model", "algo")
+    labels = legend_labels(comparison, None if changes_time else view.panel, timed=True)
     runs: dict[str, Record] = {}
     ends = []
     for group in comparison.groups:

@@ -36,6 +36,8 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
 }
+# Even the shortest table is wider than a paper's column, and would run off the page.
+_SHRINK = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 class Spread(NamedTuple):
@@ -105,8 +107,9 @@ class Table:
         escaped = [[cell.translate(str.maketrans(_LATEX)) for cell in row] for row in (header, *rows)]
         head, *body = (" & ".join(line) + r" \\" for line in _pad(escaped, numeric))
         columns = "".join("r" if index in numeric else "l" for index in range(len(header)))
-        start = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
-        return "\n".join([*start, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+        start = [r"% needs \usepackage{booktabs,graphicx}", _SHRINK, rf"\begin{{tabular}}{{{columns}}}"]
+        end = [r"\bottomrule", r"\end{tabular}}", ""]
+        return "\n".join([*start, r"\toprule", head, r"\midrule", *body, *end])
 
     def csv(self) -> str:
         """For programs: unrounded numbers, each in a column of its own."""
