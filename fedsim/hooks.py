@@ -16,6 +16,12 @@ from fedsim.algorithm import Algorithm, Clients, Message, Server
 from fedsim.errors import require
 from fedsim.seeding import derive
 
+_ASSIGNMENTS = {
+    "init": 'server.state["u"] = ...',
+    "correct": "clients.grad = ...",
+    "update": "server.x = ...",
+}
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -38,7 +44,7 @@ class Hooks:
         self.server = Server(x, clients)
         first = blank_clients(x[None].clone())
         with self._same_draws("init"):
-            algorithm.init(first, self.server)
+            self._edit("init", first, self.server)
         self.server.x = x.copy_(self.server.x)
         for state in (self.server.state, first.state):
             state.update({name: _owned(value, x) for name, value in state.items()})
@@ -54,7 +60,7 @@ class Hooks:
     def correct(self, clients: Clients) -> None:
         if self._corrects:
             held = _Held(clients, "x", "grad")
-            self.algorithm.correct(clients, self.server)
+            self._edit("correct", clients, self.server)
             held.restore(f"{self._name}.correct")
 
     def send(self, clients: Clients) -> Message:
@@ -74,7 +80,7 @@ class Hooks:
     def update(self, mean: Message) -> None:
         held = _Held(self.server, "x")
         with self._same_draws("update"):
-            self.algorithm.update(self.server, mean)
+            self._edit("update", self.server, mean)
         held.restore(f"{self._name}.update")
 
     def rehearse(self) -> Traffic:
@@ -101,15 +107,24 @@ class Hooks:
                 read.add(name)
                 return super().__getattribute__(name)
 
+        class WatchedClients(Clients):
+            def __getattribute__(self, name: str) -> Any:
+                read.add(f"clients/{name}")
+                return super().__getattribute__(name)
+
         state = State({name: value.clone() for name, value in real.state.items()})
         self.server = Watched(real.x.clone(), real.clients, lr=1.0, state=state)
         try:
-            clients = blank_clients(real.x.repeat(2, 1))
+            clients = blank_clients(real.x.repeat(2, 1), WatchedClients)
             clients.state = {name: torch.cat([row, row]) for name, row in self.initial.items()}
             held, tensors = _Held(self.server, "x"), [self.server.x, *state.values()]
             versions = [tensor._version for tensor in tensors]
             read.clear()
             self.correct(clients)
+            require(
+                "clients/reach" not in read,
+                f"{self._name}.correct reads clients.reach, which is known only in `send`; use clients.lr",
+            )
             progress = bool(read & {"lr", "round", "epoch", "cohort", "fraction"})
             message = self.send(clients)
             download = real.x.nbytes + sum(v.nbytes for k, v in real.state.items() if f"state/{k}" in read)
@@ -128,6 +143,14 @@ class Hooks:
     def in_lockstep(self) -> bool:
         return bool(self.algorithm.lockstep(replace(self.server)))
 
+    def _edit(self, hook: str, *arguments: object) -> None:
+        """A hook that returned its result, in the manner of optax, would silently have no effect."""
+        require(
+            getattr(self.algorithm, hook)(*arguments) is None,
+            f"{self._name}.{hook} returns a value, which nothing reads; "
+            f"assign it instead, as in `{_ASSIGNMENTS[hook]}`",
+        )
+
     @contextmanager
     def _same_draws(self, hook: str) -> Iterator[None]:
         """Each process runs its own copy of the server, and with unlike noise the copies would part."""
@@ -139,8 +162,8 @@ class Hooks:
             yield
 
 
-def blank_clients(x: Tensor) -> Clients:
-    return Clients(x, torch.zeros_like(x), x.new_ones(len(x), 1), x.new_ones(len(x), 1))
+def blank_clients(x: Tensor, kind: type[Clients] = Clients) -> Clients:
+    return kind(x, torch.zeros_like(x), x.new_ones(len(x), 1), x.new_ones(len(x), 1))
 
 
 def _owned(value: Any, like: Tensor) -> Tensor:

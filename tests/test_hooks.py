@@ -8,6 +8,9 @@ from fedsim.hooks import Hooks, blank_clients
 
 
 def hooks(**methods):
+    """Of an algorithm with these methods. A lambda's value is dropped where a hook has none."""
+    for name in methods.keys() & {"init", "correct", "update"}:
+        methods[name] = lambda *arguments, method=methods[name]: (method(*arguments), None)[1]
     return Hooks(type("Mine", (Algorithm,), methods)(), torch.arange(3.0), clients=4)
 
 
@@ -49,6 +52,7 @@ def test_state_never_aliases_the_model_and_numbers_become_tensors():
         ({"correct": lambda _, c, s: c.state.update(new=c.x)}, "has not declared"),
         ({"correct": lambda _, c, s: s.state["c"].add_(c.grad[0])}, "changes the server"),
         ({"correct": lambda _, c, s: setattr(s, "x", c.x[0])}, "changes the server"),
+        ({"correct": lambda _, c, s: c.grad.div_(c.reach)}, "known only in `send`"),
         ({"lockstep": lambda _, s: s.state["count"].add_(1) < 3}, "changes the server"),
         ({"update": lambda _, s, m: s.state.update(c=s.x.sum())}, r"from \[3\] to \[\]"),
         ({"update": lambda _, s, m: s.state.update(count=0.5)}, "fractions in the integer"),
@@ -57,6 +61,13 @@ def test_state_never_aliases_the_model_and_numbers_become_tensors():
 def test_what_would_go_silently_wrong_is_refused(methods, words):
     with pytest.raises(BadInput, match=words):
         hooks(**{"init": declare} | methods).rehearse()
+
+
+@pytest.mark.parametrize("hook", ["init", "correct", "update"])
+def test_a_result_that_nothing_would_read_is_refused(hook):
+    mine = type("Mine", (Algorithm,), {hook: lambda *arguments: torch.zeros(3)})()
+    with pytest.raises(BadInput, match=f"Mine.{hook} returns a value"):
+        Hooks(mine, torch.zeros(3), clients=4).rehearse()
 
 
 @pytest.mark.parametrize(

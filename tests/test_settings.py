@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from running import SABOTEUR, as_flags, small, write_blobs
 
+from fedsim import Algorithm
 from fedsim.cli.main import main
 from fedsim.errors import BadInput
 from fedsim.runtime import supervise
@@ -145,6 +146,18 @@ def test_flags_win_over_a_config_and_displace_their_rivals(tmp_path):
     found = parsed(f"--config {path} --algo fedavg --tau 4 --epochs 2")
     assert found == parsed("--algo fedavg --tau 4 --epochs 2 --lr 0.3")
     assert not found.keys() & {"mu", "local_epochs", "rounds"}
+
+
+@pytest.mark.parametrize(
+    ("members", "flags", "cause"),
+    [
+        ({"brake": 0.5}, {"brake": 0.1}, "Mine.brake is not a flag; annotate it, as in `brake: float = 0.5`"),
+        ({"defaults": {"keep_moment": False}}, {}, "Mine.defaults: unknown setting '--keep-moment'"),
+    ],
+)
+def test_a_slip_in_an_algorithms_class_is_placed_there(members, flags, cause):
+    with pytest.raises(BadInput, match=cause):
+        resolve({"algo": type("Mine", (Algorithm,), members), **flags})
 
 
 fractions = st.floats(0.01, 0.99)

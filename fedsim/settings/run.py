@@ -112,8 +112,13 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
         require(name == name.lower(), f"{algorithm.__name__}.{name} is a flag; spell it in lower case")
 
     label = usercode.describe(algo).rpartition(":")[2]
+    for key in (base | top).keys() - {*TYPES, *own, *vars(Algorithm)}:
+        require(
+            not isinstance(value := getattr(algorithm, key, None), int | float | str),
+            f"{label}.{key} is not a flag; annotate it, as in `{key}: {type(value).__name__} = {value!r}`",
+        )
     chosen = _merge([_check(layer, own, label) for layer in (base, top)])
-    defaults = _merge([_check(spell_out(layer), own, label) for layer in algorithms.defaults_of(algorithm)])
+    defaults = _defaults(algorithm, label)
     if chosen.get("optimizer") not in (None, defaults.get("optimizer", OptimizerSettings.optimizer)):
         # The algorithm's rate was chosen for its own optimizer.
         defaults.pop("lr", None)
@@ -178,6 +183,14 @@ def _choose_algorithm(top: Values, base: Values) -> Any:
             if foreign and key in types_of(algorithms.find(replaced)[1]):
                 del base[key]
     return spec or replaced or DEFAULT_ALGORITHM
+
+
+def _defaults(algorithm: type[Algorithm], label: str) -> Values:
+    own, layers = types_of(algorithm), algorithms.defaults_of(algorithm)
+    try:
+        return _merge([_check(spell_out(layer), own, label) for layer in layers])
+    except BadInput as error:
+        raise BadInput(f"{label}.defaults: {error}") from None
 
 
 def _check(layer: Values, own: dict[str, Any], label: str) -> Values:
