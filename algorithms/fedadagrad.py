@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedsim.algorithms.fedadam import FedAdam
 
@@ -22,6 +22,8 @@ class FedAdagrad(FedAdam):
     """The rate of the server's step."""
     beta1: float = 0.0
     """The decay of the first moment; the paper uses none."""
+    # Nothing decays, so this is no flag here.
+    beta2: ClassVar[float] = 0.0  # type: ignore[misc]
 
     def second_moment(self, v: Tensor, squared: Tensor) -> Tensor:
         return v + squared

@@ -26,7 +26,7 @@ class FedAdam(FedAvg):
     beta1: float = 0.9
     """The decay of the first moment."""
     beta2: float = 0.99
-    """The decay of the second moment (fedadagrad's does not decay)."""
+    """The decay of the second moment."""
     eps: float = 1e-3
     """Bounds the step where the second moment is small (the paper's tau)."""
 

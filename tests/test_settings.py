@@ -34,6 +34,7 @@ def parsed(line):
         ("--batch-sise 3", "Did you mean --batch-size?"),
         ("--learning-rate 0.1", "Did you mean --lr?"),
         ("--algo fedavg --alpha 0.1", "dirichlet:ALPHA"),
+        ("--algo fedadagrad --beta2 0.5", "belongs to fedadam, fedyogi"),
         ("--clients 0", "--clients must be above 0"),
         ("--clients 2.5", "whole number"),
         ("--clients", "needs a value"),

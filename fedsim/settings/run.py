@@ -1,5 +1,6 @@
 """All the settings of one run, resolved from defaults, the algorithm's defaults, a config and flags."""
 
+import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
@@ -112,7 +113,7 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
         require(name == name.lower(), f"{algorithm.__name__}.{name} is a flag; spell it in lower case")
 
     label = usercode.describe(algo).rpartition(":")[2]
-    for key in (base | top).keys() - {*TYPES, *own, *vars(Algorithm)}:
+    for key in (base | top).keys() - {*TYPES, *own, *typing.get_type_hints(algorithm)}:
         require(
             not isinstance(value := getattr(algorithm, key, None), int | float | str),
             f"{label}.{key} is not a flag; annotate it, as in `{key}: {type(value).__name__} = {value!r}`",
