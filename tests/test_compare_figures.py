@@ -115,13 +115,21 @@ def test_the_report_is_self_contained_and_works_in_a_browser(tmp_path):
     ]
 
 
+def legend(x):
+    figure = curves.curves_figure(compare(collect(["runs"], []), []), curves.View(x))
+    return [text.get_text().strip() for text in figure.legends[0].texts]
+
+
+def test_a_flag_that_was_left_off_reads_none(capsys):
+    make_run("runs/a", [50.0])
+    make_run("runs/b", [40.0], compress="bf16")
+    assert legend("epoch") == ["compress=none", "compress=bf16"]
+    main(["--no-plot"])
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["none", "bf16"]
+
+
 def test_a_figure_of_simulated_time_names_unlike_topologies():
     for algo in ("fedavg", "localsgd"):
         make_run(f"runs/{algo}", [40.0, 50.0], algo=algo)
-
-    def legend(x):
-        figure = curves.curves_figure(compare(collect(["runs"], []), []), curves.View(x))
-        return [text.get_text().strip() for text in figure.legends[0].texts]
-
     assert legend("sim_s") == ["fedavg topology=server", "localsgd topology=ring"]
     assert legend("epoch") == ["fedavg", "localsgd"]

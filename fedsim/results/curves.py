@@ -72,7 +72,8 @@ def legend_labels(comparison: Comparison, panel: str | None, timed: bool) -> dic
             keys.append("topology")
         if panel != "algo" and (varies(comparison.groups, "algo") or not keys):
             keys.insert(0, "algo")
-        labels |= {group: printable(group.describe(keys) or group.algo) for group in same}
+        unset = " ".join(f"{key}=none" for key in keys)
+        labels |= {group: printable(group.describe(keys) or unset or group.algo) for group in same}
     return labels
 
 

@@ -80,7 +80,8 @@ class Table:
         numeric = range(len(self.keys), len(header))
         rows = []
         for group in self.groups:
-            row = [show(value) or MISSING for value in group.values(self.keys)] + [str(len(group.done))]
+            row = [show(group.settings.get(key, MISSING)) or "none" for key in self.keys]
+            row.append(str(len(group.done)))
             for name in results:
                 mean, std, n = Spread.of(run.final(name) for run in group.done)
                 row.append(MISSING if not n else f"{mean:.2f}" + ("" if np.isnan(std) else f" ± {std:.2f}"))
