@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from reference import BASE, UNEQUAL, assert_same, normed, write_data
+from running import ROOT
 
 import fedsim
 from fedsim.cli.main import main
@@ -49,6 +50,13 @@ def test_a_dropped_in_algorithms_config_works_from_another_folder(here, monkeypa
     monkeypatch.chdir(here / "elsewhere")
     again = fedsim.run(config=first.path, quiet=True)
     assert_same(torch.load(again.path / "model.pt"), torch.load(first.path / "model.pt"), 0)
+
+
+def test_an_editable_install_does_not_hide_a_users_algorithms_folder(here):
+    # Such an install puts the clone, which has an algorithms/ of its own, at the end of the path.
+    script = f"import sys; sys.path.append({str(ROOT)!r}); from algorithms.damped import Damped"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_example_at_blend_1_is_fedavg(here):
