@@ -15,7 +15,7 @@ from running import assert_same_run, contents, info, rows, small, until, workers
 from fedsim import Algorithm
 from fedsim.errors import BadInput
 from fedsim.results.folder import RunFolder
-from fedsim.runtime import reporter
+from fedsim.runtime import checkpoint, reporter
 from fedsim.runtime.launch import launch
 from fedsim.runtime.placement import Share
 from fedsim.runtime.pulse import Watch
@@ -54,7 +54,9 @@ def test_a_failure_ends_the_run_with_rank_and_cause_and_loses_nothing(
     if trouble.startswith("raise"):
         assert "saboteur.py, line" in outcome.message
         assert "Traceback" in (outcome.folder / "error.txt").read_text()
-    assert torch.load(outcome.folder / "checkpoint.pt", weights_only=True)["history"]["round"] == 3
+    # Worker 1 may fail while worker 0 is still writing the checkpoint of round 3.
+    kept = torch.load(checkpoint.newest(outcome.folder), weights_only=True)["history"]["round"]
+    assert kept in ((3,) if trouble.endswith("0") else (2, 3))
     monkeypatch.delenv("TROUBLE")
     assert launch({"resume": str(outcome.folder)}).status == "done"
     assert_same_run(outcome.folder, whole)
@@ -127,7 +129,7 @@ def test_checkpoints_are_spaced_by_what_writing_one_costs(tmp_path):
         """In a worker, the clock moves 20 s in a round, and 2 s while a checkpoint is written."""
 
         def init(self, clients, server):
-            from fedsim.runtime import checkpoint, saving
+            from fedsim.runtime import saving
 
             def save(path, state, *rest, real=checkpoint.save):
                 saving.time.now += 2

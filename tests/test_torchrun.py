@@ -1,5 +1,6 @@
 """Runs that torchrun starts: on one machine, and as two agents on loopback that share no folder."""
 
+import re
 from contextlib import ExitStack
 
 import numpy as np
@@ -74,7 +75,8 @@ def test_two_machines_report_a_failure_and_resume_to_the_single_machine_result(t
 
     first, second = on_two_machines(tmp_path, ["--resume", "run", "--dataset", "blobs.npz"])
     assert (first[0], second[0], second[1]) == (0, 0, ""), first[2] + second[2]
-    assert "going on after round 4" in first[1] and info(folder)["status"] == "done"
+    # The failure may have cut the checkpoint of round 4 short.
+    assert re.search("going on after round [34]", first[1]) and info(folder)["status"] == "done"
     assert len(info(folder)["workers"]) == 2
     alone = launch(small(tmp_path, workers=1)).folder
     torch.testing.assert_close(weights(folder), weights(alone), atol=1e-5, rtol=0)
