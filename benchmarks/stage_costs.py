@@ -29,7 +29,7 @@ STAGES: dict[str, dict[str, Any]] = {
 
 
 def measure(settings: dict[str, Any]) -> tuple[float, float]:
-    """The median round's seconds for each sample, since a private round's cohort varies; and the samples of a round."""
+    """Median seconds for each sample, since a private round's cohort varies; and the samples of a round."""
     unobtrusive = {"eval_every": 1, "test_samples": 100, "checkpoint_every": 1e9, "quiet": True}
     with tempfile.TemporaryDirectory() as out:
         run = fedsim.run(**settings, **unobtrusive, local_epochs=1, out=out)
