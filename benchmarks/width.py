@@ -51,7 +51,7 @@ def time_algorithms(args: argparse.Namespace) -> None:
 
 
 def time_engines(args: argparse.Namespace) -> None:
-    print("The default engine's rate over the plain one's: model, batch, clients (cohort)")
+    print("The tuned engine's rate over the plain one's: model, batch, clients (cohort)")
     for model in args.models:
         for batch in args.batches:
             samples = 500 * PACE.get(model, 0.05)
@@ -66,8 +66,8 @@ def time_engines(args: argparse.Namespace) -> None:
                     "rounds": 2,
                 }
                 case |= {"cohort": cohort, "tau": min(200, max(1, int(samples / batch / cohort)))}
-                found = ratios({name: case | {"engine": name} for name in ("plain", "auto")}, args.repeats)
-                print(f"  {model:<12}{batch:>4}{clients:>5} ({cohort:>3})  {found['auto']:.2f}", flush=True)
+                found = ratios({name: case | {"engine": name} for name in ("plain", "tuned")}, args.repeats)
+                print(f"  {model:<12}{batch:>4}{clients:>5} ({cohort:>3})  {found['tuned']:.2f}", flush=True)
 
 
 def time_growth(args: argparse.Namespace) -> None:
