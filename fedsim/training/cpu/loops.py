@@ -57,6 +57,7 @@ def loop(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+@cache
 def _fingerprint() -> str:
     """Of all that shapes the compiled code.
 

@@ -33,7 +33,7 @@ def image_gradient(kernel: Tensor, frame: Frame, grad: Tensor, places: Tensor) -
     """In frames."""
     clients, outputs, inputs, height, width = kernel.shape
     pieces, run = _pieces(frame, height, width)
-    rows = F.pad(kernel.permute(0, 1, 3, 4, 2).flatten(3).float(), (0, run - width * inputs)).flatten(2)
+    rows = F.pad(kernel.permute(0, 1, 3, 4, 2).flatten(3), (0, run - width * inputs)).flatten(2)
     rows = F.pad(rows, (0, len(pieces) * PIECE - height * run))
     # What one group of pieces needs of all channels lies together, and stays in the nearest cache.
     rows = rows.unflatten(2, (-1, GROUP * PIECE)).transpose(1, 2).contiguous()

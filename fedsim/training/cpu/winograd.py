@@ -37,7 +37,6 @@ class _Convolution(torch.autograd.Function):
     """Images are [batch, height, width, client, channel], and kernels [3, 3, client, out, in]."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
     def forward(
         ctx: Any,
         images: Tensor,
