@@ -28,7 +28,10 @@ COLUMNS = (
     *("round", "epoch", "samples", "lr", "train_loss", "train_acc", "test_loss", "test_acc", "drift"),
     *("bytes_up", "bytes_down", "compute_s", "comm_s", "wall_s", "sim_s"),
 )
-EXTRAS = ("client_acc", "client_acc_worst", "val_loss", "val_acc", "swa_acc", "epsilon")
+EXTRAS = (
+    *("client_acc", "client_acc_worst", "val_loss", "val_acc", "swa_acc", "epsilon"),
+    *("personal_loss", "personal_acc", "personal_val_loss", "personal_val_acc"),
+)
 LOCK = ".lock"
 # Long enough to outlast a reader that is only asking whether the run is alive.
 _LOCK_WAIT = 0.25

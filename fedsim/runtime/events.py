@@ -23,6 +23,12 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Facts:
+    values: dict[str, Any]
+    """To be merged into run.json."""
+
+
+@dataclass(frozen=True)
 class Progress:
     round: int
     samples: int
@@ -45,7 +51,7 @@ class Ended:
     """The traceback."""
 
 
-Event = Started | Note | Progress | Evaluated | Ended
+Event = Started | Note | Facts | Progress | Evaluated | Ended
 
 
 def describe_worker(rank: int, device: str, clients: list[int]) -> dict[str, Any]:

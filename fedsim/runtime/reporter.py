@@ -25,6 +25,8 @@ class Reporter:
                 workers=event.workers, engine=event.engine, precision=event.precision, wave=event.wave
             )
             self._trackers = Trackers(settings.trackers, self._folder.path, settings.flat(), event.round)
+        elif isinstance(event, events.Facts):
+            self._folder.update_info(**event.values)
         elif isinstance(event, events.Evaluated) and self._trackers:
             self._trackers.log(event.row)
         if self._display:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from fedsim.collectives import Group
 from fedsim.errors import require
+from fedsim.results.folder import Log, RunFolder
 from fedsim.runtime import checkpoint
 from fedsim.runtime.job import Job
 from fedsim.runtime.pulse import Pulse
@@ -23,6 +24,10 @@ class Saver:
     def __init__(self, job: Job, group: Group, rounds: Rounds, pulse: Pulse) -> None:
         self._job, self._group, self._rounds, self._pulse = job, group, rounds, pulse
         self._saved, self._cost = time.monotonic(), 0.0
+
+    def open_log(self, rows: list[dict[str, Any]], rounds: int) -> Log | None:
+        """The first worker's logs, put back to these rows and to so many rounds."""
+        return RunFolder(self._job.folder).open_log(rows, rounds) if self._group.rank == 0 else None
 
     def is_due(self) -> bool:
         chosen = self._job.experiment.settings.output.checkpoint_every

@@ -1,4 +1,4 @@
-"""Making one worker ready: its process, its precision, its engine and its trainer."""
+"""Making one worker ready: its process and its trainer."""
 
 import ctypes
 import os
@@ -8,13 +8,10 @@ from contextlib import suppress
 
 import torch
 
-from fedsim.collectives import Group
-from fedsim.errors import require
 from fedsim.runtime.job import Job
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.memory import Footprint
-from fedsim.training import probe
-from fedsim.training.engines import Engine, Plain, Tuned
+from fedsim.training.engines import Engine, Tuned
 from fedsim.training.graphs import Graphs
 from fedsim.training.local import Trainer
 from fedsim.training.store import Store
@@ -43,34 +40,6 @@ def configure_process(device: torch.device, threads: int, deterministic: bool) -
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
         torch.backends.cudnn.allow_tf32 = False
         torch.use_deterministic_algorithms(deterministic)
-
-
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def require_tuned(why_not: str | None) -> None:
-    require(why_not is None, f"--engine tuned cannot be used: {why_not}; leave out --engine")
-
-
-def choose_engine(job: Job, kit: Kit, group: Group, note: Callable[[str], None]) -> Engine:
-    """All workers get the same one."""
-    settings = job.experiment.settings.engine
-    able = all(group.everyones(has_bf16(kit.layout.device)))
-    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and able)
-    plain = Plain(kit.layout, bf16 and kit.layout.dtype == torch.float32, job.findings.traits.channels_last)
-    if settings.engine == "plain":
-        return plain
-    found = probe.why_not_tuned(plain, kit.model, kit.samples, job.experiment.dataset.classes)
-    reason = next(filter(None, group.everyones(found)), None)
-    if reason is None:
-        return Tuned(plain.layout, plain.bf16)
-    if settings.engine == "tuned":
-        require_tuned(reason)
-    note(f"The plain engine runs this model, not the tuned one: {reason}")
-    return plain
 
 
 def make_trainer(

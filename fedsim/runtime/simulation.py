@@ -12,8 +12,9 @@ import torch
 from fedsim.collectives import Group
 from fedsim.errors import Diverged, Stopped
 from fedsim.network.clock import Clock
-from fedsim.results.folder import Log, RunFolder
+from fedsim.results.folder import Log
 from fedsim.runtime import events, setup
+from fedsim.runtime.engine_choice import choose_engine
 from fedsim.runtime.evaluate import Evaluator
 from fedsim.runtime.history import History
 from fedsim.runtime.job import Job
@@ -43,7 +44,7 @@ class Simulation:
         self._job, self._group, self._pulse, self._report = job, group, pulse, report
         self._experiment, self._plan, settings = experiment, experiment.plan, experiment.settings
         self._kit = kit = Kit(experiment, device)
-        self._engine = setup.choose_engine(job, kit, group, self._note)
+        self._engine = choose_engine(job, kit, group, self._note)
         self._trainer, store = setup.make_trainer(job, kit, self._engine, group.size, self._note)
         expected = self._plan.participation * self._plan.clients
         noise = privacy.noise * (settings.stages.dp_clip or 0) / expected if privacy else 0.0
@@ -60,10 +61,8 @@ class Simulation:
 
     def run(self) -> events.Ended:
         self._restore()
-        history, group = self._history, self._group
-        self._log = (
-            RunFolder(self._job.folder).open_log(history.rows, history.round) if group.rank == 0 else None
-        )
+        history = self._history
+        self._log = self._saver.open_log(history.rows, history.round)
         with closing(self._log) if self._log else nullcontext():
             status = "interrupted"
             try:
@@ -71,6 +70,7 @@ class Simulation:
                     self._loop()
                     status = "done"
                 self._checkpoint()
+                self._report(events.Facts({"steps": self._trainer.count_steps()}))
             except Diverged as error:
                 return events.Ended("diverged", history.round, str(error))
         return events.Ended(status, history.round)

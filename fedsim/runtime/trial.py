@@ -10,11 +10,11 @@ import fedsim
 from fedsim import usercode
 from fedsim.errors import require
 from fedsim.runtime import machine
+from fedsim.runtime.engine_choice import require_tuned
 from fedsim.runtime.job import Experiment, Findings
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.memory import Footprint
 from fedsim.runtime.placement import Share, place
-from fedsim.runtime.setup import require_tuned
 from fedsim.stages.privacy import account
 from fedsim.training import probe
 from fedsim.training.engines import Plain

@@ -69,7 +69,7 @@ class Engine(ABC):
                     product(left * -descend[:, None], right, add_to=weight)
             if grad is None and (not factors or descend is not None):
                 unused.append(slot.span)
-        return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused, logits.grad_fn)
+        return Outcome(losses.detach(), (logits.argmax(2) == labels).sum(1), unused, loss.grad_fn)
 
     def arrange(self, inputs: Tensor) -> Tensor:
         return inputs
@@ -99,7 +99,7 @@ class Outcome:
     unused: list[slice]
     """The weights that got no gradient, or have taken their step."""
     graph: Any
-    """The last node of the forward pass."""
+    """The loss's node. It is one of torch's own, which keeps the earlier ones alive on every version."""
 
 
 @dataclass(frozen=True)

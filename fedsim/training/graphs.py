@@ -24,10 +24,12 @@ class Graphs:
         self._runs: Counter[Hashable] = Counter()
         self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._usable = True
+        self.replays = 0
 
     def run(self, shape: Hashable, step: Callable[[], None]) -> None:
         if shape in self.captured:
             self.captured[shape].replay()
+            self.replays += 1
         elif not self._usable or len(self.captured) >= _MOST_GRAPHS:
             step()
         elif self._runs[shape] < _WARM_UPS:

@@ -60,6 +60,7 @@ class Trainer:
         self._lr, self._reach = self._grad.new_zeros(2, self.capacity, 1)
         self._scores = self._grad.new_zeros(self.capacity, 2, dtype=torch.float64)
         self._draws = self._grad.new_zeros(self.capacity, self.width, 5, dtype=torch.int64)
+        self._steps = 0
         self.wave = lru_cache(maxsize=256)(self._view)
 
     def _view(self, low: int, high: int) -> Wave:
@@ -99,10 +100,15 @@ class Trainer:
             draw_slot.copy_(table[step])
             lr_slot.copy_(lr[step])
             for segment in self._segments(sizes):
+                self._steps += 1
                 if self._graphs:
                     self._graphs.run((segment, update), partial(self._step, *segment, update))
                 else:
                     self._step(*segment, update)
+
+    def count_steps(self) -> dict[str, int]:
+        """How many steps this worker has taken, and how many of them were replays of a CUDA graph."""
+        return {"taken": self._steps, "replayed": self._graphs.replays if self._graphs else 0}
 
     def _segments(self, sizes: list[int]) -> list[tuple[int, int, int]]:
         """(first row, end row, batch) for each run of clients that can share one step."""
