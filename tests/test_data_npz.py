@@ -53,6 +53,18 @@ def test_labels_in_any_coding(tmp_path, change, names):
 
 
 @pytest.mark.parametrize(
+    ("change", "values"),
+    [
+        (lambda y: np.array([-1.0, 7, 100])[y], (-1, 7, 100)),
+        (lambda y: np.eye(6)[2 * y], (0, 2, 4)),
+        (lambda y: np.array(["ant", "bee", "cat"])[y], None),
+    ],
+)
+def test_whole_number_labels_are_remembered(tmp_path, change, values):
+    assert load(tmp_path, changed("y", change), val_fraction=0.1).label_values == values
+
+
+@pytest.mark.parametrize(
     "arrays",
     [
         changed("x", lambda x: x.astype(np.float64)),

@@ -30,6 +30,7 @@ class Arrays:
     train: Samples
     test: Samples
     class_names: list[str]
+    label_values: list[int] | None = None
 
 
 def note(message: str) -> None:
@@ -50,12 +51,17 @@ def tidy(train: Samples, test: Samples) -> Arrays:
     for name, samples in (("train", train), ("test", test)):
         _check_lengths(name, samples)
     inputs = _inputs(train.inputs, test.inputs)
-    *labels, names = _classes(_labels("y_train", train.labels), _labels("y_test", test.labels))
+    *labels, known = _classes(_labels("y_train", train.labels), _labels("y_test", test.labels))
     owners = number_owners(
         None if train.owners is None else _ids("client", train.owners),
         None if test.owners is None else _ids("client_test", test.owners),
     )
-    return Arrays(Samples(inputs[0], labels[0], owners[0]), Samples(inputs[1], labels[1], owners[1]), names)
+    return Arrays(
+        Samples(inputs[0], labels[0], owners[0]),
+        Samples(inputs[1], labels[1], owners[1]),
+        class_names=[str(label) for label in known],
+        label_values=known.tolist() if known.dtype.kind == "i" else None,
+    )
 
 
 def number_owners(train: np.ndarray | None, *others: np.ndarray | None) -> list[np.ndarray | None]:
@@ -183,7 +189,7 @@ def _distinct(pieces: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return known[order], np.argsort(order)[codes]
 
 
-def _classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[str]]:
+def _classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     known, codes = _distinct([train, test])
     train, test = np.split(codes.astype(np.int64), [len(train)])
     seen = np.bincount(train, minlength=len(known)) > 0
@@ -200,4 +206,4 @@ def _classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarra
         shifted = shifted and seen.sum() == tested.sum()
         require(unseen.mean() <= MAX_UNSEEN and not shifted, f"{problem}; label both sets in the same way")
         note(f"Note: {problem}.")
-    return train, test, [str(name) for name in known]
+    return train, test, known

@@ -57,7 +57,9 @@ class Dataset:
     """The model sees (pixel / 255 - mean) / std, channel by channel."""
     augment: bool
     fingerprint: str
-    """Changes when the samples do."""
+    """Changes when any input, label or owner does."""
+    label_values: tuple[int, ...] | None = None
+    """Each class's label as the user gave it, ascending, where labels were whole numbers or one-hot rows."""
 
     @property
     def classes(self) -> int:

@@ -51,6 +51,12 @@ def _whole(settings: DataSettings, scratch: Path) -> Dataset:
     name = settings.dataset
     if name not in DATASETS:
         return store.write(scratch / "whole", _read_own(name))
+    dataset = _built_in(settings, scratch)
+    return replace(dataset, label_values=tuple(range(dataset.classes)))
+
+
+def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
+    name = settings.dataset
     if name == "synthetic":
         return cached(name, settings.root, scratch, synthetic.generate)
     require(not os.path.isfile(settings.root), f"--data-dir takes a folder, and {settings.root} is a file")

@@ -23,6 +23,7 @@ def write(folder: Path, arrays: Arrays) -> Dataset:
     mean, std = _channel_statistics(inputs) if images else ([0.0], [1.0])
     facts = {
         "class_names": arrays.class_names,
+        "label_values": arrays.label_values,
         "input_shape": inputs.shape[1:],
         "images": images,
         "mean": mean,
@@ -83,6 +84,7 @@ def _channel_statistics(images: np.ndarray) -> tuple[list[float], list[float]]:
 
 
 def _dataset(folder: Path, facts: dict[str, Any]) -> Dataset:
+    label_values = facts.get("label_values")
     return Dataset(
         train=Split(folder, "train"),
         test=Split(folder, "test"),
@@ -94,4 +96,5 @@ def _dataset(folder: Path, facts: dict[str, Any]) -> Dataset:
         std=tuple(facts["std"]),
         augment=False,
         fingerprint=digest(facts["files"]),
+        label_values=None if label_values is None else tuple(label_values),
     )
