@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fedsim.algorithm import Algorithm, Clients, Message, Server
+from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, is_norm
 from fedsim.errors import BadInput, RunFailed
 
 if TYPE_CHECKING:
@@ -10,7 +10,18 @@ if TYPE_CHECKING:
     from fedsim.results.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Algorithm", "BadInput", "Clients", "Message", "Run", "RunFailed", "Server", "run"]
+__all__ = [
+    "Algorithm",
+    "BadInput",
+    "Clients",
+    "Message",
+    "Run",
+    "RunFailed",
+    "Server",
+    "bounded",
+    "is_norm",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,15 +5,69 @@ Nothing here imports torch at run time, so that listing an algorithm's flags is 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from dataclasses import MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Message: TypeAlias = "dict[str, Tensor]"
 Defaults: TypeAlias = Mapping[str, object]
+
+_COMPARISONS = {"above": operator.gt, "at least": operator.ge, "below": operator.lt, "at most": operator.le}
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The values that a field may take."""
+
+    limits: Mapping[str, float]
+    """Such as `{"at least": 0, "below": 1}`."""
+
+    def __contains__(self, value: float) -> bool:
+        return all(_COMPARISONS[words](value, limit) for words, limit in self.limits.items())
+
+    def __str__(self) -> str:
+        return " and ".join(f"{words} {limit:g}" for words, limit in self.limits.items())
+
+
+def bounded(
+    default: Any = MISSING,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """A field that refuses values outside these limits, as in `mu: float = bounded(0.01, at_least=0)`.
+
+    A subclass that gives the field another default keeps the limits. `None` always passes.
+    """
+    given = {"above": above, "at least": at_least, "below": below, "at most": at_most}
+    limits = {words: limit for words, limit in given.items() if limit is not None}
+    return field(default=default, metadata={"bounds": Bounds(limits)})
+
+
+def bounds_of(kind: type) -> dict[str, Bounds]:
+    """The bounds of a dataclass's fields. Those of the nearest parent that declares any apply."""
+    declared = {}
+    for parent in reversed(kind.__mro__):
+        for name, each in vars(parent).get("__dataclass_fields__", {}).items():
+            if "bounds" in each.metadata:
+                declared[name] = each.metadata["bounds"]
+    return {each.name: declared[each.name] for each in fields(kind) if each.name in declared}
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether this is a batch, instance, group, layer or RMS normalisation layer."""
+    from torch import nn
+
+    # Batch and instance norms have no public parent class, but they all have this switch.
+    if hasattr(module, "track_running_stats"):
+        return True
+    return isinstance(module, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
 
 
 @dataclass(slots=True)
@@ -80,8 +134,14 @@ class Algorithm:
     needs_mean: ClassVar[bool] = False
     """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
 
+    def __post_init__(self) -> None:
+        for name, bounds in bounds_of(type(self)).items():
+            value = getattr(self, name)
+            if value is not None and value not in bounds:
+                raise ValueError(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+
     def validate(self, clients: int) -> None:
-        """Raise `ValueError` if the fields make no sense for this many clients."""
+        """Raise `ValueError` for what `bounded` cannot say, such as a limit that depends on `clients`."""
 
     def init(self, clients: Clients, server: Server) -> None:
         """Declare state on either side. `clients` has one row, which every client starts from."""

@@ -12,6 +12,7 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import Any, Literal
 
+from fedsim.algorithm import bounds_of
 from fedsim.errors import BadInput, require
 from fedsim.names import choose
 
@@ -65,7 +66,7 @@ def types_of(group: type) -> dict[str, Any]:
 
 
 def help_of(group: type) -> dict[str, str]:
-    """The string under each field, in the class or its parents."""
+    """The string under each field, in the class or its parents, followed by the field's bounds."""
     found = {}
     for parent in reversed(group.__mro__[:-1]):
         try:
@@ -76,6 +77,9 @@ def help_of(group: type) -> dict[str, str]:
             match pair:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                     found[name] = " ".join(text.split())
+    for name, bounds in bounds_of(group).items():
+        meaning = found.get(name, "").removesuffix(".")
+        found[name] = f"{meaning}; {bounds}" if meaning else str(bounds)
     return found
 
 

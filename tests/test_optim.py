@@ -241,7 +241,7 @@ MISUSES = {
     ),
     "SyncBatchNorm": lambda m: optim.LocalSGD(nn.SyncBatchNorm.convert_sync_batchnorm(m), lr=0.1, tau=2),
     "tau must be": lambda m: optim.LocalSGD(m, lr=0.1, tau=0),
-    "strictly between": lambda m: optim.OverlapLocalSGD(m, lr=0.1, tau=2, alpha=1),
+    "--alpha must": lambda m: optim.OverlapLocalSGD(m, lr=0.1, tau=2, alpha=1),
     "stable only": lambda m: optim.wrap(m, sgd(m), EASGD(alpha=0.7)),
     "Did you mean fedprox": lambda m: optim.wrap(m, sgd(m), "fedporx"),
     "give steps_per_epoch": lambda m: optim.wrap(m, sgd(m), "postlocal"),
@@ -260,7 +260,7 @@ MISUSES = {
 @pytest.mark.parametrize("words", MISUSES)
 def test_misuse_is_refused_with_its_cause(ranks, words):
     def misuse(rank):
-        with pytest.raises(fedsim.BadInput) as refusal:
+        with pytest.raises(ValueError) as refusal:
             MISUSES[words](normed())
         return str(refusal.value)
 
