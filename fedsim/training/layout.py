@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fedsim.training.modes import frozen_modules, set_training
+
 Rows = dict[str, Tensor]
 KINDS = ("weights", "buffers", "counters")
 """Trainable weights, floating-point buffers and integer buffers. All else in a model is constant."""
@@ -66,6 +68,8 @@ class Layout:
 
     def __init__(self, model: nn.Module, personal: Callable[[nn.Module], bool]) -> None:
         self.model = model
+        self.frozen_modules = frozen_modules(model)
+        """The modules that stay in evaluation mode while the others train."""
         found: dict[int, list[tuple[str, dict[str, Any], str]]] = {}
         own = {id(inner) for outer in model.modules() if personal(outer) for inner in outer.modules()}
         order: dict[int, tuple[str, bool]] = {}
@@ -90,6 +94,10 @@ class Layout:
     @property
     def has_personal(self) -> bool:
         return self.size != self.shared
+
+    def set_training(self, training: bool) -> None:
+        """Put the model in training or evaluation mode. Use this in place of `model.train()`."""
+        set_training(self.model, self.frozen_modules, training)
 
     def empty(self, count: int) -> Rows:
         dtypes = dict(zip(KINDS, (self.dtype, self.dtype, torch.int64), strict=True))

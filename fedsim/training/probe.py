@@ -53,7 +53,8 @@ class _Step:
 
 def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Traits:
     """Refuses a model whose output does not fit the classes. An error in the model passes through."""
-    output = layout.model.eval()(inputs[:3])
+    layout.set_training(False)
+    output = layout.model(inputs[:3])
     shape = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
     require(
         shape == [3, classes],
@@ -89,7 +90,18 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
         smallest_batch=smallest,
         unused=pair.unused,
         sample_bytes=sum(saved.values()) // 3,
+        mixes_in_evaluation=_mixes_in_evaluation(engine, start, inputs),
     )
+
+
+@torch.no_grad()
+def _mixes_in_evaluation(engine: Engine, start: Rows, inputs: Tensor) -> bool:
+    engine.layout.set_training(False)
+    views = engine.layout.views(cloned(start))
+    with NoDropout():
+        one = engine.logits(views, inputs[None, [0, 1, 2]])
+        other = engine.logits(views, inputs[None, [3, 1, 4]])
+    return _gap(one[:, 1], other[:, 1]) > 1e-5
 
 
 def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> str | None:
@@ -103,7 +115,7 @@ def why_not_tuned(plain: Plain, start: Rows, inputs: Tensor, classes: int) -> st
         for part in (slice(low, low + wave) for low in range(0, 2, wave)):
             step = _step(engine, {k: v[part] for k, v in rows.items()}, inputs[part], labels[part], dropout)
             own_backward.append(step.own_backward)
-            engine.layout.model.eval()
+            engine.layout.set_training(False)
             with dropout, torch.no_grad():
                 scores = engine.logits(engine.layout.views(step.rows), inputs[part])
             named = {"losses": step.loss, "gradients": step.grad, "scores": scores} | step.rows
@@ -177,7 +189,7 @@ def _step(
     layout = engine.layout
     rows = cloned(start)
     grad = torch.empty_like(rows["weights"])
-    layout.model.train()
+    layout.set_training(True)
     with mode or NoDropout():
         into = [slot.view(grad) for slot in layout.slots["weights"]]
         outcome = engine.gradient(layout.views(rows), inputs.clone(), labels, into)

@@ -16,3 +16,5 @@ class Traits:
     """The weights that got no gradient."""
     sample_bytes: int
     """The activations that one sample leaves for the backward pass."""
+    mixes_in_evaluation: bool = False
+    """Samples affect each other's scores in evaluation mode, as under batch statistics."""
