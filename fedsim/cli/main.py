@@ -16,6 +16,7 @@ COMMANDS = {
     "partition": "show how a split deals the data out, without training",
     "list": "the algorithms, models, data sets, partitions and configs",
     "check": "test an algorithm against the contract that the built-in ones pass",
+    "doctor": "test this machine's GPUs and the links between them",
 }
 
 
