@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedsim import pinning
 from fedsim.errors import BadInput, require
 from fedsim.names import choose
 
@@ -37,7 +38,7 @@ def describe(spec: Any) -> str:
         named = spec if hasattr(spec, "__name__") else type(spec)
         return f"{named.__module__}:{named.__name__}"
     source, _, name = spec.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}:{name}" if _is_file(source) else spec
+    return f"{Path(source).expanduser().resolve()}:{name}" if is_file(source) else spec
 
 
 def load(spec: Any) -> Any:
@@ -47,7 +48,7 @@ def load(spec: Any) -> Any:
     require(not spec.endswith(".py"), f"name what to use from that file, as in {spec}:name")
     source, _, name = spec.rpartition(":")
     with blamed(f"cannot load {source}"):
-        module = load_file(Path(source)) if _is_file(source) else importlib.import_module(source)
+        module = load_file(Path(source)) if is_file(source) else importlib.import_module(source)
     if not hasattr(module, name):
         defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         require(defined, f"{source} does not define {name}, or any other function or class")
@@ -55,20 +56,28 @@ def load(spec: Any) -> Any:
     return getattr(module, name)
 
 
-def _is_file(source: str) -> bool:
+def is_file(source: str) -> bool:
+    """Whether the part of a reference before its colon is a path, as opposed to a module's name."""
     return source.lower().endswith(".py") or "/" in source
+
+
+def read_file(path: Path) -> bytes:
+    """The text of the Python file at this resolved path."""
+    try:
+        return pinning.read(path)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise BadInput(f"no such file: {path}") from None
 
 
 def load_file(path: Path) -> types.ModuleType:
     """Run a Python file as a module, once for each version of its text."""
     path = path.expanduser().resolve()
-    require(path.is_file(), f"no such file: {path}")
-    text = path.read_bytes()
+    text = read_file(path)
     name = f"fedsim_user_{zlib.crc32(bytes(path) + text):08x}"
     if name not in sys.modules:
         # The file's neighbours come first, as when it runs as a script: datasets.py may be its own.
-        if str(path.parent) not in sys.path:
-            sys.path.insert(0, str(path.parent))
+        folder = str(path.parent)
+        sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
         try:
@@ -82,13 +91,14 @@ def load_file(path: Path) -> types.ModuleType:
 def explain(error: BaseException) -> str:
     """The error in a line, followed by the last line of the user's own code that it passed through."""
     summary = f"{type(error).__name__}: {error}"
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if not own or isinstance(error, SyntaxError):
         return summary
     return f"{summary}\n  {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}"
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
+    """Whether a file is the user's own, and not Python's, fedsim's or an installed package's."""
     if filename.startswith(f"{_PACKAGE / 'algorithms'}/"):  # where a user may drop a file
         return True
     installed = {"site-packages", "dist-packages"} & set(Path(filename).parts)

@@ -40,7 +40,10 @@ class Request:
             else:
                 name = settings.output.name or folder.path.resolve().name
                 folder.update_info(
-                    name=name, explicit=settings.explicit, algo_flags=[*settings.algorithm_values]
+                    name=name,
+                    explicit=settings.explicit,
+                    algo_flags=[*settings.algorithm_values],
+                    code=settings.code.digests,
                 )
             folder.update_info(
                 status="running",
@@ -69,7 +72,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
     values = spell_out(given)
     path = convert("resume", str, values.pop("resume", None))
     if path is None:
-        return Request(resolve(values), None)
+        return Request(resolve(values).with_code(), None)
     folder = RunFolder.reopen(path)
     folder.release()
     stored = folder.read_config()
@@ -100,7 +103,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
         out is None or os.path.realpath(os.path.expanduser(out)) == os.path.realpath(folder.path),
         "a resumed run stays in its folder; leave out --out, or resume a copy",
     )
-    return Request(settings, folder)
+    return Request(settings.with_code(), folder)
 
 
 def _check_resumable(folder: RunFolder, experiment: Experiment) -> None:

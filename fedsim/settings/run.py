@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 from fedsim import usercode
@@ -10,6 +10,7 @@ from fedsim.algorithm import Algorithm
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
 from fedsim.fields import convert, flag, types_of
+from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
 from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
@@ -54,6 +55,8 @@ _RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "help"}
 class RunSettings:
     """Each component is handed its own group of these, never the whole."""
 
+    code: Code
+    """Empty until `with_code`. As the first field, it is unpickled before any of the user's objects."""
     algo: Any
     """The algorithm's name, its place, or the class that was passed to `fedsim.run`."""
     algorithm_values: Values
@@ -79,6 +82,12 @@ class RunSettings:
     def label(self) -> str:
         """The algorithm's short name."""
         return usercode.describe(self.algo).rpartition(":")[2].lower()
+
+    def with_code(self) -> "RunSettings":
+        """These settings, bound to the user's code as it is now."""
+        algo = self.algo if usercode.is_reference(self.algo) else type(self.algorithm)
+        specs = {"algo": algo, "model": self.model.model, "dataset": self.data.dataset}
+        return replace(self, code=read_code(specs))
 
     def flat(self) -> Values:
         """What `config.toml` holds. The folder is left out, so that the file can start another run."""
@@ -138,7 +147,7 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
         name: group(**{key: values[key] for key in types_of(group) if key in values})
         for name, group in GROUPS.items()
     }
-    settings = RunSettings(algo, {key: values[key] for key in own}, tuple(chosen), **groups)
+    settings = RunSettings(Code(), algo, {key: values[key] for key in own}, tuple(chosen), **groups)
     check_combination(settings)
     return settings
 

@@ -1,0 +1,1 @@
+"""Digests of the user's code, which tell runs apart as their settings do. Nothing here imports torch."""

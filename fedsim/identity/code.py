@@ -1,0 +1,78 @@
+"""The user's code in a run: its algorithm, its model and its data function."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedsim import pinning, usercode
+from fedsim.errors import require
+from fedsim.identity import syntax
+from fedsim.identity.files import Files
+from fedsim.identity.objects import Objects, home_of
+from fedsim.names import fold
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's code at one moment. A process that unpickles it runs the files as they were then."""
+
+    digests: dict[str, str] = field(default_factory=dict)
+    """Under `algo`, `model` and `dataset`, for those that hold code of the user's."""
+    texts: dict[Path, bytes] = field(default_factory=dict, repr=False)
+    """The files that the digests were taken from."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        pinning.pin(self.texts)
+
+
+def read_code(specs: Mapping[str, Any]) -> Code:
+    """Each of `specs` is an object, the place of one, or a name or path that holds no code."""
+    # Python remembers what folders hold, and a file may have been written just now.
+    importlib.invalidate_caches()
+    code = Code()
+    for key, spec in specs.items():
+        if not usercode.is_reference(spec):
+            continue
+        with usercode.blamed(f"cannot read the code of {usercode.describe(spec)}"):
+            files, root = _trace_place(spec) if isinstance(spec, str) else _trace_object(spec)
+        outlines = files.outlines()
+        if outlines or not (isinstance(spec, str) or home_of(spec)):
+            code.digests[key] = syntax.digest([root, outlines])
+        code.texts.update(files.texts)
+    return code
+
+
+def _trace_object(value: Any) -> tuple[Files, str]:
+    """The files that an object needs, and a text that stands for the rest of it."""
+    files = Files()
+    digest = Objects(files).digest(value)
+    # What is imported by name has the digest of its place, by which config.toml names it.
+    return files, fold(value.__qualname__) if home_of(value) else digest
+
+
+def _trace_place(spec: str) -> tuple[Files, str]:
+    """The files that `file.py:name` or `module:name` needs, and its name."""
+    source, _, typed = spec.rpartition(":")
+    require(source, f"name what to use from that file, as in {spec}:name")
+    files = _files_for(source, [typed])
+    if any(b"sys.path" in text for text in files.texts.values()):
+        # Only running such code shows where its imports are.
+        usercode.load(spec)
+    # As in `usercode.load`, a name may be typed in another case.
+    bound = {syntax.bound_name(each) for path in files.texts for each in files.statements(path)}
+    names = [typed] if typed in bound else [name for name in bound if name and fold(name) == fold(typed)]
+    return _files_for(source, names or [syntax.EVERYTHING]), fold(typed)
+
+
+def _files_for(source: str, names: list[str]) -> Files:
+    if not usercode.is_file(source):
+        files = Files()
+        files.add_module(source, names)
+        return files
+    path = Path(source).expanduser().resolve()
+    files = Files(beside=path.parent)
+    files.add_file(path, names)
+    return files
