@@ -1,9 +1,7 @@
 """Every collective that fedsim makes. Callers make each on all ranks, never under a rank condition."""
 
-import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -12,29 +10,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fedsim.errors import PeerLost
+from fedsim.stopwatch import Account, Stopwatch
 
 # Telling a frozen worker from a long round is the watcher's job, so the group itself never gives up.
 _PATIENCE = timedelta(days=14)
 
 
 class Channel:
-    """Sums over the default process group, and the time spent waiting for them."""
+    """Sums over the default process group."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, stopwatch: Stopwatch | None = None) -> None:
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.stopwatch = stopwatch or Stopwatch(torch.device("cpu"))
         self.waiting = False
-        self._seconds = 0.0
-        self._spans: deque[list[torch.cuda.Event]] = deque()
 
     def start_sum(self, tensor: Tensor) -> dist.Work:
         """Begin summing in place. Nothing may touch `tensor` until `finish`."""
         # Gloo would silently reduce the wrong memory of a strided view.
         assert tensor.is_contiguous()
-        with self._waiting():
+        with self._waiting_on_host():
             return dist.all_reduce(tensor, async_op=True)
 
     def finish(self, work: dist.Work) -> None:
-        with self._waiting(on_stream=dist.get_backend() == "nccl"):
+        with self._waiting("comm"):
             work.wait()
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -43,33 +42,27 @@ class Channel:
 
     def broadcast(self, tensor: Tensor) -> None:
         dense = tensor.contiguous()
-        with self._waiting():
+        with self._waiting("comm"):
             dist.broadcast(dense, 0)
         tensor.copy_(dense)
 
-    def seconds(self) -> float:
-        while self._spans and self._spans[0][1].query():
-            start, end = self._spans.popleft()
-            self._seconds += start.elapsed_time(end) / 1000
-        return self._seconds
-
     @contextmanager
-    def _waiting(self, on_stream: bool = False) -> Iterator[None]:
-        # NCCL's wait holds up the stream and not the host, so only events can time it.
-        span = [torch.cuda.current_stream().record_event(torch.cuda.Event(True))] if on_stream else []
-        self.waiting, start = True, time.perf_counter()
+    def _waiting(self, account: Account) -> Iterator[None]:
+        self.waiting = True
         try:
-            yield
-        except torch.OutOfMemoryError:
+            with self.stopwatch.charging(account):
+                yield
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            # These are this worker's own, and merely came to light here.
             raise
         except RuntimeError as error:
             raise PeerLost(f"a collective failed: {error}") from error
         finally:
             self.waiting = False
-        if on_stream:
-            self._spans.append([*span, torch.cuda.current_stream().record_event(torch.cuda.Event(True))])
-        self._seconds += time.perf_counter() - start
-        self.seconds()
+
+    def _waiting_on_host(self) -> AbstractContextManager[None]:
+        # A GPU's host waits here for peers that are busy with their own GPUs, and no data is on its way.
+        return self._waiting("neither" if self.stopwatch.on_gpu else "comm")
 
 
 class Group(Channel):
@@ -80,7 +73,7 @@ class Group(Channel):
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE, device_id=device_id
         )
-        super().__init__()
+        super().__init__(Stopwatch(device))
         self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def any(self, *flags: bool) -> list[bool]:
@@ -88,27 +81,34 @@ class Group(Channel):
         return [bool(count) for count in self.sum_on_host(torch.tensor(flags, dtype=torch.int32)).tolist()]
 
     def sum_on_host(self, tensor: Tensor) -> Tensor:
-        with self._waiting():
+        with self._waiting_on_host():
             dist.all_reduce(tensor, group=self._control)
         return tensor
 
+    def broadcast_on_host(self, tensor: Tensor) -> None:
+        """Give `tensor` the first worker's values, whatever its device and type."""
+        values = tensor.cpu().contiguous()
+        with self._waiting_on_host():
+            dist.broadcast(values.view(-1).view(torch.uint8), 0, group=self._control)
+        tensor.copy_(values)
+
     def everyones(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        with self._waiting():
+        with self._waiting_on_host():
             dist.all_gather_object(values, value, group=self._control)
         return values
 
     def gather(self, value: Any) -> list[Any]:
         """All workers' values on rank 0, and nothing elsewhere."""
         values = [None] * self.size if self.rank == 0 else None
-        with self._waiting():
+        with self._waiting_on_host():
             dist.gather_object(value if self.rank else None, values, dst=0, group=self._control)
         return [value, *values[1:]] if values else []
 
     def scatter(self, values: list[Any] | None) -> Any:
         """Each worker's entry of the list that rank 0 gives."""
         received: list[Any] = [None]
-        with self._waiting():
+        with self._waiting_on_host():
             others = [None, *values[1:]] if values else None
             dist.scatter_object_list(received, others, src=0, group=self._control)
         return values[0] if values else received[0]
@@ -116,6 +116,6 @@ class Group(Channel):
     def swap(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send consecutive pieces of these lengths to each rank, and join what each rank sends here."""
         incoming = outgoing.new_empty(sum(received))
-        with self._waiting():
+        with self._waiting("comm"):
             dist.all_to_all_single(incoming, outgoing, received, sent)
         return incoming

@@ -4,18 +4,21 @@ An author may assign a new tensor where the runtime holds a view. The value is c
 so that stored rows and CUDA graphs see it.
 """
 
+from collections import UserDict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fedsim.algorithm import Algorithm, Clients, Message, Server
 from fedsim.errors import require
-from fedsim.seeding import derive
+from fedsim.seeding import derive, reseeded
 
+_PROGRESS = ("cohort", "fraction", "lr", "round", "epoch")
+"""The server's numbers that change between rounds."""
 _ASSIGNMENTS = {
     "init": 'server.state["u"] = ...',
     "correct": "clients.grad = ...",
@@ -29,8 +32,8 @@ class Traffic:
 
     shapes: dict[str, torch.Size]
     """Of one client's messages."""
-    download: int
-    """Bytes of the model and of the server's state that clients read."""
+    always_read: frozenset[str]
+    """The entries of the server's state that `correct` reads at every step, even in a replayed graph."""
     steps_read_progress: bool
     """`correct` reads a Python number that changes between rounds, which a graph would freeze."""
     reads_epoch: bool
@@ -38,10 +41,14 @@ class Traffic:
 
 
 class Hooks:
+    """An algorithm and its server. It guards what each hook may change, and notes what clients read."""
+
     def __init__(self, algorithm: Algorithm, x: Tensor, clients: int, seed: int = 0) -> None:
         self.algorithm, self._name, self._seed = algorithm, type(algorithm).__name__, seed
         self._corrects = algorithm.overrides("correct")
         self.server = Server(x, clients)
+        self.reads: set[str] = set()
+        """What clients have read of the server since this was cleared: `lr`, `state/c` and so on."""
         first = blank_clients(x[None].clone())
         with self._same_draws("init"):
             self._edit("init", first, self.server)
@@ -60,12 +67,14 @@ class Hooks:
     def correct(self, clients: Clients) -> None:
         if self._corrects:
             held = _Held(clients, "x", "grad")
-            self._edit("correct", clients, self.server)
+            with self._read_only_server(self.reads) as server:
+                self._edit("correct", clients, server)
             held.restore(f"{self._name}.correct")
 
     def send(self, clients: Clients) -> Message:
         held = _Held(clients, "x")
-        message = self.algorithm.send(clients, self.server)
+        with self._read_only_server(self.reads) as server:
+            message = self.algorithm.send(clients, server)
         require(
             isinstance(message, dict)
             and all(isinstance(v, Tensor) and v.shape[:1] == clients.x.shape[:1] for v in message.values()),
@@ -86,62 +95,55 @@ class Hooks:
     def rehearse(self) -> Traffic:
         """Run each hook once on copies, for two clients, and refuse what would go silently wrong."""
         real = self.server
-        read: set[str] = set()
-
-        class State(dict[str, Tensor]):
-            def __getitem__(self, name: str) -> Tensor:
-                read.add(f"state/{name}")
-                return super().__getitem__(name)
-
-            def get(self, name: str, default: Any = None) -> Any:
-                return self[name] if name in self else default  # noqa: SIM401
-
-            def items(self) -> Any:
-                return {name: self[name] for name in self}.items()
-
-            def values(self) -> Any:
-                return dict(self.items()).values()
-
-        class Watched(Server):
-            def __getattribute__(self, name: str) -> Any:
-                read.add(name)
-                return super().__getattribute__(name)
-
-        class WatchedClients(Clients):
-            def __getattribute__(self, name: str) -> Any:
-                read.add(f"clients/{name}")
-                return super().__getattribute__(name)
-
-        state = State({name: value.clone() for name, value in real.state.items()})
-        self.server = Watched(real.x.clone(), real.clients, lr=1.0, state=state)
+        state = {name: value.clone() for name, value in real.state.items()}
+        self.server = Server(real.x.clone(), real.clients, lr=1.0, state=state)
         try:
-            clients = blank_clients(real.x.repeat(2, 1), WatchedClients)
-            clients.state = {name: torch.cat([row, row]) for name, row in self.initial.items()}
-            held, tensors = _Held(self.server, "x"), [self.server.x, *state.values()]
-            versions = [tensor._version for tensor in tensors]
-            read.clear()
-            self.correct(clients)
-            require(
-                "clients/reach" not in read,
-                f"{self._name}.correct reads clients.reach, which is known only in `send`; use clients.lr",
-            )
-            progress = bool(read & {"lr", "round", "epoch", "cohort", "fraction"})
-            message = self.send(clients)
-            download = real.x.nbytes + sum(v.nbytes for k, v in real.state.items() if f"state/{k}" in read)
-            self.algorithm.lockstep(self.server)
-            require(
-                not held.replaced() and versions == [tensor._version for tensor in tensors],
-                f"{self._name} changes the server in `correct`, `send` or `lockstep`; "
-                "only `init` and `update` may",
-            )
-            self.update({name: value.mean(0) for name, value in message.items()})
+            return self._dry_round()
         finally:
             self.server = real
+            self.reads.clear()
+
+    def _dry_round(self) -> Traffic:
+        clients = blank_clients(self.server.x.repeat(2, 1), _WatchedClients)
+        clients.state = {name: torch.cat([row, row]) for name, row in self.initial.items()}
+        client_reads = cast(_WatchedClients, clients).reads = set()
+        self.correct(clients)
+        require(
+            "reach" not in client_reads,
+            f"{self._name}.correct reads clients.reach, which is known only in `send`; use clients.lr",
+        )
+        steps_read_progress = not self.reads.isdisjoint(_PROGRESS)
+        # What `correct` reads can change from round to round only if it looks at the progress.
+        always_read = frozenset(() if steps_read_progress else self.state_read())
+        message = self.send(clients)
+        with self._read_only_server(self.reads) as server:
+            self.algorithm.lockstep(server)
+        self.server = _WatchedServer(self.server, self.reads)
+        self.update({name: value.mean(0) for name, value in message.items()})
         shapes = {name: value.shape[1:] for name, value in message.items()}
-        return Traffic(shapes, download, progress, "epoch" in read)
+        return Traffic(shapes, always_read, steps_read_progress, reads_epoch="epoch" in self.reads)
+
+    def state_read(self) -> set[str]:
+        """The entries of the server's state among `reads`."""
+        return {name for name in self.server.state if f"state/{name}" in self.reads}
 
     def in_lockstep(self) -> bool:
-        return bool(self.algorithm.lockstep(replace(self.server)))
+        with self._read_only_server(set()) as server:
+            return bool(self.algorithm.lockstep(server))
+
+    @contextmanager
+    def _read_only_server(self, reads: set[str]) -> Iterator[Server]:
+        """The server as `correct`, `send` and `lockstep` get it. What they read is added to `reads`."""
+        server = _WatchedServer(self.server, reads)
+        state = _WatchedState(self.server.state, reads)
+        server.state = cast(dict[str, Tensor], state)
+        before = _versions(self.server.x, self.server.state)
+        yield server
+        require(
+            _versions(server.x, state.data) == before,
+            f"{self._name} changes the server in `correct`, `send` or `lockstep`; "
+            "only `init` and `update` may",
+        )
 
     def _edit(self, hook: str, *arguments: object) -> None:
         """A hook that returned its result, in the manner of optax, would silently have no effect."""
@@ -151,15 +153,52 @@ class Hooks:
             f"assign it instead, as in `{_ASSIGNMENTS[hook]}`",
         )
 
-    @contextmanager
-    def _same_draws(self, hook: str) -> Iterator[None]:
+    def _same_draws(self, hook: str) -> AbstractContextManager[None]:
         """Each process runs its own copy of the server, and with unlike noise the copies would part."""
-        device, seed = self.server.x.device, derive(self._seed, hook, self.server.round)
-        gpus = [device.index] if device.type == "cuda" else []
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(seed)
-            yield
+        return reseeded(derive(self._seed, hook, self.server.round))
+
+
+class _WatchedServer(Server):
+    """A copy of a server, on the same tensors, that notes which of its changing numbers are read."""
+
+    def __init__(self, server: Server, reads: set[str]) -> None:
+        progress = {name: getattr(server, name) for name in _PROGRESS}
+        super().__init__(server.x, server.clients, state=server.state, **progress)
+        self._reads = reads
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _PROGRESS:
+            self._reads.add(name)
+        return object.__getattribute__(self, name)
+
+
+class _WatchedState(UserDict[str, Tensor]):
+    """Notes which entries are read. A subclass of `dict` would miss `dict(state)` and `**state`."""
+
+    def __init__(self, state: dict[str, Tensor], reads: set[str]) -> None:
+        self.data = dict(state)
+        self._reads = reads
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._reads.add(f"state/{name}")
+        return self.data[name]
+
+    def __or__(self, other: Any) -> Any:
+        return dict(self) | other
+
+
+class _WatchedClients(Clients):
+    reads: set[str]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "reach":
+            self.reads.add(name)
+        return object.__getattribute__(self, name)
+
+
+def _versions(x: Tensor, state: dict[str, Tensor]) -> list[tuple[int, int]]:
+    """Changes when any of these tensors is replaced or written to."""
+    return [(id(value), getattr(value, "_version", 0)) for value in (x, *state.values())]
 
 
 def blank_clients(x: Tensor, kind: type[Clients] = Clients) -> Clients:

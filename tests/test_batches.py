@@ -69,3 +69,16 @@ def test_every_pass_is_shuffled_afresh_and_every_crop_occurs():
     assert len(np.unique(table[..., SAMPLE], axis=0)) == 100
     crops = np.unique(table[..., [TOP, LEFT, FLIP]].reshape(-1, 3), axis=0)
     assert len(crops) == 9 * 9 * 2 and crops.max(0).tolist() == [8, 8, 1]
+
+
+@quick
+@given(st.integers(3, 40), st.integers(1, 4), st.integers(1, 3))
+def test_a_lone_last_sample_shares_out_the_last_two_batches(batch, full, epochs):
+    size = full * batch + 1
+    rounds = RoundSettings(clients=1, batch_size=batch, tau=None, local_epochs=epochs)
+    plan = Plan(rounds, RateSettings(), np.array([size]))
+    batches = Batches(plan, np.arange(size), np.arange(size) % 7, no_lone=True)
+    steps = steps_of(batches.draws(0, np.array([0]), batch), 0)
+    one_pass = [batch] * (full - 1) + [(batch + 2) // 2, (batch + 1) // 2]
+    assert [len(step) for step in steps] == one_pass * epochs
+    assert (np.sort(np.concatenate(steps).reshape(epochs, -1)) == np.arange(size)).all()

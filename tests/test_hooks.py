@@ -71,21 +71,30 @@ def test_a_result_that_nothing_would_read_is_refused(hook):
 
 
 @pytest.mark.parametrize(
-    ("methods", "download", "in_steps", "epoch"),
+    ("methods", "read", "in_steps", "epoch"),
     [
-        ({}, 12, False, False),
-        ({"correct": lambda _, c, s: s.state.get("c")}, 24, False, False),
-        ({"correct": lambda _, c, s: list(s.state.values())}, 32, False, False),
-        ({"correct": lambda _, c, s: s.epoch}, 12, True, True),
-        ({"lockstep": lambda _, s: s.epoch < 1}, 12, False, True),
-        ({"update": lambda _, s, m: s.state["c"].add_(s.epoch + 1)}, 12, False, True),
+        ({}, set(), False, False),
+        ({"correct": lambda _, c, s: s.state.get("c")}, {"c"}, False, False),
+        ({"correct": lambda _, c, s: list(s.state.values())}, {"c", "count"}, False, False),
+        ({"correct": lambda _, c, s: {**s.state}}, {"c", "count"}, False, False),
+        ({"correct": lambda _, c, s: s.epoch}, set(), True, True),
+        ({"lockstep": lambda _, s: s.epoch < 1}, set(), False, True),
+        ({"update": lambda _, s, m: s.state["c"].add_(s.epoch + 1)}, set(), False, True),
     ],
 )
-def test_a_rehearsal_sees_what_is_read_and_leaves_no_trace(methods, download, in_steps, epoch):
+def test_a_rehearsal_sees_what_is_read_and_leaves_no_trace(methods, read, in_steps, epoch):
     mine = hooks(init=declare, **methods)
     traffic = mine.rehearse()
-    assert (traffic.download, traffic.steps_read_progress, traffic.reads_epoch) == (download, in_steps, epoch)
+    assert (traffic.always_read, traffic.steps_read_progress, traffic.reads_epoch) == (read, in_steps, epoch)
     assert not mine.server.state["c"].any()
+
+
+def test_clients_may_not_change_the_server_in_a_later_round_either():
+    mine = hooks(init=declare, correct=lambda _, c, s: s.round and s.state["c"].add_(1))
+    mine.rehearse()
+    mine.server.round = 1
+    with pytest.raises(BadInput, match="changes the server"):
+        mine.correct(blank_clients(torch.zeros(1, 3)))
 
 
 def test_the_servers_noise_is_new_each_round_and_leaves_the_callers_stream_alone():

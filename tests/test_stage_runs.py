@@ -1,11 +1,13 @@
 """The stages in real runs: on the tuned engine, over several workers, and through a resume."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from running import assert_same_run, info, rows, small, weights
+from torch import nn
 
 import fedsim
 from fedsim.errors import BadInput
@@ -104,7 +106,7 @@ def test_the_clock_counts_the_encoded_bytes(tmp_path):
 
 def test_all_messages_are_clipped_together_and_divided_by_the_expected_cohort(tmp_path):
     sampling = {"clients": 20, "cohort": 10, "client_dropout": 0.5, "rounds": 60, "eval_every": 60}
-    folder = run(tmp_path, **KNOWN, **sampling, dp_clip=0.5, dp_noise=0)
+    folder = run(tmp_path, **KNOWN, **sampling, dp_clip=0.5, dp_noise=0, dp_seed=0)
     sizes = np.array([len(cohort) for cohort in cohorts(folder)])
     # Poisson sampling at 1/4 has mean 5 and variance 3.75.
     assert abs(sizes.mean() - 5) < 0.8 and 2.2 < sizes.var() < 6
@@ -114,7 +116,7 @@ def test_all_messages_are_clipped_together_and_divided_by_the_expected_cohort(tm
 def test_noise_has_its_spread_in_every_round_and_epsilon_is_the_accountants(tmp_path):
     accountant = pytest.importorskip("opacus.accountants").RDPAccountant()
     private = {"loudness": 0, "clients": 20, "cohort": 1, "dp_clip": 0.01, "dp_noise": 1.5, "dp_delta": 1e-4}
-    folder = run(tmp_path, **KNOWN, **private, rounds=4)
+    folder = run(tmp_path, **KNOWN, **private, rounds=4, dp_seed=0)
     fedsim.run(resume=folder, rounds=9, workers=3, quiet=True)
     assert any(not len(cohort) for cohort in cohorts(folder))
     assert float(weights(folder).std()) == pytest.approx(1.5 * 0.01 * 9**0.5, rel=0.025)
@@ -127,9 +129,8 @@ def test_noise_has_its_spread_in_every_round_and_epsilon_is_the_accountants(tmp_
 
 def test_a_target_epsilon_is_spent_and_not_exceeded(tmp_path):
     accountant = pytest.importorskip("opacus.accountants").RDPAccountant()
-    folder = run(
-        tmp_path, **KNOWN, loudness=0, clients=20, cohort=10, client_dropout=0.2, dp_clip=1, dp_epsilon=3
-    )
+    sampling = {"clients": 20, "cohort": 10, "client_dropout": 0.2}
+    folder = run(tmp_path, **KNOWN, **sampling, loudness=0, dp_clip=1, dp_epsilon=3, dp_seed=0)
     noise = info(folder)["dp_noise"]
     accountant.history = [(noise, 0.4, 4)]
     assert 2.98 < float(rows(folder)[-1]["epsilon"]) <= 3
@@ -141,3 +142,39 @@ def test_batchnorm_statistics_are_refused_under_privacy(tmp_path):
     with pytest.raises(BadInput, match="BatchNorm"):
         run(tmp_path, model=f"{BEACON}:normed", dp_clip=1, dp_noise=0)
     assert not (tmp_path / "run").exists()
+
+
+PRIVATE = {"clients": 20, "cohort": 8, "dp_clip": 0.1, "dp_noise": 1.0, "workers": 1}
+
+
+def test_noise_and_cohorts_are_secret_unless_they_are_seeded(tmp_path):
+    pytest.importorskip("opacus")
+    first, second = (run(tmp_path / name, **PRIVATE) for name in "ab")
+    assert not torch.equal(weights(first), weights(second))
+    assert (first / "rounds.csv").read_text() != (second / "rounds.csv").read_text()
+    secret = torch.load(first / "checkpoint.pt")["secret"].encode()
+    holders = [path.name for path in first.iterdir() if secret in path.read_bytes()]
+    assert all(name.startswith("checkpoint") for name in holders)
+    assert_same_run(*(run(tmp_path / name, **PRIVATE, dp_seed=1) for name in "cd"))
+
+
+def test_a_secret_run_resumes_exactly_on_any_workers(tmp_path):
+    pytest.importorskip("opacus")
+    folder = run(tmp_path, **PRIVATE, rounds=2, deterministic=True)
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    fedsim.run(resume=folder, rounds=4, quiet=True)
+    fedsim.run(resume=copy, rounds=4, workers=2, quiet=True)
+    assert_same_run(copy, folder)
+
+
+def test_no_saved_model_holds_the_statistics_of_private_data(tmp_path):
+    class Frozen(nn.Sequential):
+        def __init__(self, shape, classes):
+            super().__init__(nn.BatchNorm1d(shape[0], affine=False), nn.Linear(shape[0], classes))
+
+        def train(self, mode=True):
+            return super().train(False)
+
+    folder = run(tmp_path, model=Frozen, dp_clip=1, dp_noise=0, swa_start=0, workers=1)
+    for name in ("model.pt", "model_swa.pt"):
+        assert not torch.load(folder / name)["0.running_mean"].any()

@@ -1,158 +1,178 @@
 """Evaluation, shared between the workers. It works on copies, and changes no training state."""
 
 from dataclasses import replace
-from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedsim.data.dataset import Split
+from fedsim.runtime.history import PERSONAL_NAMES
 from fedsim.runtime.job import Job
 from fedsim.runtime.kit import Kit
+from fedsim.runtime.memory import MB, gpu_room
+from fedsim.runtime.per_client import PerClient
 from fedsim.runtime.pulse import Pulse
-from fedsim.seeding import stream
+from fedsim.seeding import seed_everything, stream
 from fedsim.stages.exchange import Reducer
 from fedsim.training.engines import Engine
 from fedsim.training.inputs import Inputs, upload
 from fedsim.training.layout import STATISTICS, Rows, cloned
 from fedsim.training.store import Store
 
-_RECOMPUTE_BATCHES, _RECOMPUTE_BATCH = 50, 256
+_RECOMPUTE_BATCHES = 50
+_RECOMPUTE_BATCH = 256
+_CPU_ROOM = 16 * MB
+
+
+class Scores(NamedTuple):
+    """One value for each sample of a split."""
+
+    loss: np.ndarray
+    right: np.ndarray
+
+
+class _Batch(NamedTuple):
+    samples: np.ndarray
+    client: int | None = None
+    """Whose personal layers score it; None for the global model's."""
 
 
 class Evaluator:
+    """Scores the global model, and the clients' own models where they have any.
+
+    Batches are cut before they are dealt to the workers, so placement changes no figure.
+    """
+
     def __init__(
         self, job: Job, kit: Kit, engine: Engine, store: Store, reducer: Reducer, pulse: Pulse
     ) -> None:
-        self._experiment, self._kit, self._engine = job.experiment, kit, engine
-        self._store, self._reducer, self._pulse = store, reducer, pulse
-        dataset, layout = job.experiment.dataset, kit.layout
-        self._seed = job.experiment.settings.rounds.seed
-        splits = filter(None, (dataset.test, dataset.val))
-        self._inputs = {split: Inputs(dataset, split, layout.device, layout.dtype) for split in splits}
-        room = 2**30 if layout.device.type == "cuda" else 2**24
-        self._owners = cache(self._find_owners)
-        self._batch = int(np.clip(room // max(1, job.findings.traits.sample_bytes), 32, 2048))
+        self._experiment = job.experiment
+        self._traits = job.findings.traits
+        self._kit = kit
+        self._engine = engine
+        self._store = store
+        self._reducer = reducer
+        self._pulse = pulse
+        self._per_client = PerClient(job.experiment)
+        dataset = job.experiment.dataset
+        layout = kit.layout
+        self._splits = {"test": dataset.test} | ({"val": dataset.val} if dataset.val else {})
+        self._inputs = {s: Inputs(dataset, s, layout.device, layout.dtype) for s in self._splits.values()}
+        gpu = gpu_room(job.findings.placement, layout.device)
+        room = gpu.evaluation if gpu else _CPU_ROOM
+        self._batch_size = int(np.clip(room // max(1, self._traits.sample_bytes), 32, 2048))
 
     def figures(self, model: Rows, homes: np.ndarray, last: bool) -> dict[str, float]:
-        """The last round is judged in full precision, so that its figures are those of `model.pt`."""
-        dataset = self._experiment.dataset
+        """The last round is scored in full precision, so that its figures are those of `model.pt`."""
+        has_personal = self._kit.layout.has_personal
         figures: dict[str, float] = {}
-        for name, split in (("test", dataset.test), ("val", dataset.val)):
-            if split:
-                losses, right = self._judge(model, split, homes, last)
-                figures |= {f"{name}_loss": float(losses.mean()), f"{name}_acc": 100 * float(right.mean())}
-                if name == "test":
-                    figures |= self._by_client(right)
+        for name, split in self._splits.items():
+            scores = self._score(model, split, self._global_batches(split), last)
+            figures |= _means(name, scores)
+            if has_personal:
+                scores = self._score(model, split, self._personal_batches(split, homes), last)
+                figures |= {PERSONAL_NAMES[key]: value for key, value in _means(name, scores).items()}
+            if name == "test":
+                figures |= self._per_client.figures(scores.right, has_personal)
         return figures
 
     def accuracy(self, model: Rows, last: bool) -> float:
-        return 100 * float(self._judge(model, self._experiment.dataset.test, None, last)[1].mean())
+        test = self._experiment.dataset.test
+        return 100 * float(self._score(model, test, self._global_batches(test), last).right.mean())
 
-    def _judge(self, model: Rows, split: Split, homes: np.ndarray | None, last: bool) -> np.ndarray:
-        """Each sample's loss, and whether it was right. Without `homes`, no personal layers are used."""
-        layout, group = self._kit.layout, self._reducer.group
+    def _score(self, model: Rows, split: Split, batches: list[_Batch], last: bool) -> Scores:
+        """Score this worker's batches, and return every worker's results."""
+        layout = self._kit.layout
         engine = replace(self._engine, bf16=False) if last else self._engine
         rows = cloned(model)
-        views, parts, shared = layout.views(rows), layout.parts(rows), layout.parts(model)
+        views = layout.views(rows)
+        own_parts = {key: part for key, part in layout.parts(rows).items() if key.startswith("own/")}
+        global_parts = layout.parts(model)
         results = torch.zeros(2, len(split), dtype=torch.float64, device=layout.device)
         labels = upload(split.labels, layout.device)
-        layout.model.eval()
-        for client, samples in self._my_batches(split, homes if layout.has_personal else None):
+        layout.set_training(False)
+        for samples, client in batches:
             if self._pulse.stop:
                 break
             self._pulse.beat()
-            for key in parts:
-                if client is not None and key.startswith("own/"):
-                    parts[key].copy_(self._store.kept.get(key, {}).get(client, shared[key]))
-            torch.default_generator.manual_seed(int(samples[0]))
-            index = upload(samples, layout.device)
-            logits = engine.logits(views, self._inputs[split][index][None])[0]
+            if client is not None:
+                for key, part in own_parts.items():
+                    part.copy_(self._store.kept.get(key, {}).get(client, global_parts[key]))
+            # Some models draw random numbers at test time too.
+            seed_everything(int(samples[0]))
+            filled = upload(np.resize(samples, max(len(samples), self._traits.smallest_batch)), layout.device)
+            logits = engine.logits(views, self._inputs[split][filled][None])[0, : len(samples)]
+            index = filled[: len(samples)]
             results[0, index] = nn.functional.cross_entropy(logits, labels[index], reduction="none").double()
             results[1, index] = (logits.argmax(1) == labels[index]).double()
-        return group.sum_on_host(results.cpu()).numpy()
+        return Scores(*self._reducer.group.sum_on_host(results.cpu()).numpy())
 
-    def _my_batches(self, split: Split, homes: np.ndarray | None) -> list[tuple[int | None, np.ndarray]]:
+    def _global_batches(self, split: Split) -> list[_Batch]:
         group = self._reducer.group
-        if homes is None:
-            return [(None, batch) for batch in self._cut(np.arange(len(split)))[group.rank :: group.size]]
-        owners = self._owners(split)
-        order = owners.argsort(kind="stable")
+        return [_Batch(samples) for samples in self._cut(_mixed(split))[group.rank :: group.size]]
+
+    def _personal_batches(self, split: Split, homes: np.ndarray) -> list[_Batch]:
+        """Each client's samples, on the worker that has its layers."""
+        owners = self._per_client.owners(split)
+        order = _mixed(split)
+        order = order[owners[order].argsort(kind="stable")]
         clients, starts = np.unique(owners[order], return_index=True)
         return [
-            (client, batch)
-            for client, samples in zip(clients.tolist(), np.split(order, starts[1:]), strict=True)
-            if homes[client % len(homes)] == group.rank
-            for batch in self._cut(samples)
+            _Batch(samples, client)
+            for client, own in zip(clients.tolist(), np.split(order, starts[1:]), strict=True)
+            # A client that has only test samples has no layers, so any worker will do.
+            if homes[client % len(homes)] == self._reducer.group.rank
+            for samples in self._cut(own)
         ]
 
     def _cut(self, samples: np.ndarray) -> list[np.ndarray]:
-        return np.array_split(samples, -(-len(samples) // self._batch))
-
-    def _natural_owners(self, split: Split) -> np.ndarray | None:
-        return split.owners if self._experiment.settings.data.partition == "natural" else None
-
-    def _find_owners(self, split: Split) -> np.ndarray:
-        """The data's own owners, or else each class dealt to the clients as its training samples are."""
-        if (natural := self._natural_owners(split)) is not None:
-            return natural
-        owners = np.zeros(len(split), int)
-        for label, held in enumerate(self._experiment.class_counts.cumsum(0).T):
-            samples = stream(self._seed, "owners", label).permutation(np.flatnonzero(split.labels == label))
-            places = (np.arange(len(samples)) + 0.5) / max(1, len(samples)) * held[-1]
-            owners[samples] = np.searchsorted(held, places)
-        return owners
-
-    def _by_client(self, right: np.ndarray) -> dict[str, float]:
-        """Accuracy on data like each client's own: their mean, and the mean of the worst tenth."""
-        test = self._experiment.dataset.test
-        if self._natural_owners(test) is not None or self._kit.layout.has_personal:
-            counts = np.bincount(owners := self._owners(test))
-            each = np.bincount(owners, right)[counts > 0] / counts[counts > 0]
-        else:
-            counts = np.bincount(test.labels, minlength=self._mixes.shape[1])
-            each = self._mixes @ (np.bincount(test.labels, right, len(counts)) / np.maximum(counts, 1))
-        if not len(each):
-            return {}
-        worst = np.sort(each)[: -(-len(each) // 10)]
-        return {"client_acc": 100 * float(each.mean()), "client_acc_worst": 100 * float(worst.mean())}
-
-    @cached_property
-    def _mixes(self) -> np.ndarray:
-        """[client, class] each client's mix of the classes that the test set has."""
-        counts = self._experiment.class_counts
-        counts = counts * np.isin(np.arange(counts.shape[1]), self._experiment.dataset.test.labels)
-        counts = counts[counts.any(1)]
-        return counts / counts.sum(1, keepdims=True)
+        return np.array_split(samples, -(-len(samples) // self._batch_size))
 
     def with_fresh_statistics(self, model: Rows, weights: Tensor) -> Rows:
         """`model` with these weights, and with BatchNorm statistics recomputed for them on training data."""
-        layout, group = self._kit.layout, self._reducer.group
+        layout = self._kit.layout
+        group = self._reducer.group
         fresh = cloned(model | {"weights": weights})
-        norms = {
-            m: m.momentum for m in layout.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)
-        }
-        if not norms or not layout.size["buffers"]:
+        momenta = {norm: norm.momentum for norm in self._norms_that_train()}
+        # No noise would cover this pass over a private run's data.
+        if not momenta or not layout.size["buffers"] or self._experiment.settings.stages.dp_clip:
             return fresh
-        order = stream(self._seed, "recompute").permutation(len(self._kit.inputs))
+        order = stream(self._experiment.settings.rounds.seed, "recompute").permutation(len(self._kit.inputs))
         order = order[: _RECOMPUTE_BATCHES * _RECOMPUTE_BATCH]
         batches = np.array_split(order, -(-len(order) // _RECOMPUTE_BATCH))
-        mean = self._reducer.sum(layout.size["buffers"])
-        layout.model.eval()
-        for norm in norms:
+        # Of changes, so that a buffer which stays put comes through without rounding.
+        mean_change = self._reducer.sum(layout.size["buffers"])
+        layout.set_training(False)
+        for norm in momenta:
             # At momentum 1 the running statistics are those of the latest batch alone.
             norm.train().momentum = 1.0
         for batch in batches[group.rank :: group.size]:
             if self._pulse.stop:
                 break
             self._pulse.beat()
+            seed_everything(int(batch[0]))
             rows = fresh | {kind: fresh[kind].clone() for kind in STATISTICS}
-            views = layout.views(rows)
-            self._engine.logits(
-                views, self._kit.inputs[upload(batch, layout.device)][None], keep_buffers=True
-            )
-            mean.add(rows["buffers"], np.array([len(batch) / len(order)]))
-        for norm, momentum in norms.items():
+            inputs = self._kit.inputs[upload(batch, layout.device)]
+            self._engine.logits(layout.views(rows), inputs[None], keep_buffers=True)
+            mean_change.add(rows["buffers"] - fresh["buffers"], np.array([len(batch) / len(order)]))
+        for norm, momentum in momenta.items():
             norm.momentum = momentum
-        return fresh | {"buffers": mean.result()[None]}
+        fresh["buffers"] += mean_change.result()
+        return fresh
+
+    def _norms_that_train(self) -> list[nn.modules.batchnorm._NormBase]:
+        """Not those that the user has frozen, or that the model's own `train` leaves in evaluation mode."""
+        self._kit.layout.set_training(True)
+        modules = self._kit.layout.model.modules()
+        return [m for m in modules if isinstance(m, nn.modules.batchnorm._NormBase) and m.training]
+
+
+def _mixed(split: Split) -> np.ndarray:
+    """A fixed, shuffled order. A model that uses batch statistics would fail on a set sorted by class."""
+    return stream(0, "evaluation").permutation(len(split))
+
+
+def _means(split: str, scores: Scores) -> dict[str, float]:
+    return {f"{split}_loss": float(scores.loss.mean()), f"{split}_acc": 100 * float(scores.right.mean())}

@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+PERSONAL_NAMES = {
+    "test_loss": "personal_loss",
+    "test_acc": "personal_acc",
+    "val_loss": "personal_val_loss",
+    "val_acc": "personal_val_acc",
+}
+"""For each figure of the global model, the same figure of the clients' own models."""
+
 
 @dataclass
 class History:
@@ -26,3 +34,11 @@ class History:
     def logged(self) -> dict[str, Any]:
         """The last row."""
         return self.rows[-1] if self.rows else {"round": 0, "samples": 0}
+
+
+def name_personal_figures(row: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 logged the figures of clients' own models under the global model's names."""
+    if "personal_acc" in row:
+        return row
+    moved = {new: row[old] for old, new in PERSONAL_NAMES.items() if old in row}
+    return row | {old: None for old in PERSONAL_NAMES if old in row} | moved

@@ -17,6 +17,36 @@ MB, GB = 2**20, 2**30
 # from there on grouped convolutions are no faster than separate ones.
 _CPU_WAVE, _GPU_WAVE, _GPU_CLIENT = 32 * MB, 4 * GB, 400 * MB
 _PROCESS = 150 * MB
+# With its graph's pool and the copies that check a replay, a wave peaks at this multiple of its estimate.
+_WAVE_PEAK = 3
+
+
+@dataclass(frozen=True)
+class GpuRoom:
+    """One worker's bytes of its GPU, and the one budget for its wave, its evaluation and its store.
+
+    Waves and evaluation batches change the rounding, so they follow `total`, which is the same in every
+    run. Only the store, whose place changes no number, looks at what is `free`.
+    """
+
+    total: int
+    free: int
+
+    @property
+    def wave(self) -> int:
+        return min(_GPU_WAVE, self.total // 8)
+
+    @property
+    def evaluation(self) -> int:
+        return min(GB, self.total // 16)
+
+
+def gpu_room(placement: Placement, device: torch.device) -> GpuRoom | None:
+    if device.type != "cuda":
+        return None
+    sharers = placement.devices.count(str(device))
+    free, total = torch.cuda.mem_get_info(device)
+    return GpuRoom(total // sharers, free // sharers)
 
 
 @dataclass(frozen=True)
@@ -42,16 +72,21 @@ class Footprint:
         trained = plan.clients * (1 - (1 - plan.participation) ** plan.rounds)
         return int((trained + plan.cohort_size) * self.kit.kept_bytes)
 
-    def wave(self, workers: int, free_on_gpu: int | None) -> int:
+    def wave(self, workers: int, room: GpuRoom | None) -> int:
         """The most clients that one worker trains at once."""
         settings, plan = self.experiment.settings.engine, self.experiment.plan
         if settings.deterministic:
             return 1
-        if free_on_gpu is None:
+        if room is None:
             fits = _CPU_WAVE // self.client
         else:
-            fits = min(_GPU_WAVE, free_on_gpu // 4) // self.client if self.client < _GPU_CLIENT else 1
+            fits = room.wave // self.client if self.client < _GPU_CLIENT else 1
         return max(1, min(settings.wave or fits, math.ceil(plan.cohort_size / workers)))
+
+    def store_fits(self, workers: int, wave: int, room: GpuRoom) -> bool:
+        """Whether what clients keep can lie on the GPU, and still leave a margin for its libraries."""
+        left = room.free - _WAVE_PEAK * wave * self.client - room.evaluation
+        return self.stored / workers < 0.75 * left
 
     def check(self, placement: Placement) -> None:
         """Refuse a run that cannot fit, with the largest part of it and what would shrink that."""

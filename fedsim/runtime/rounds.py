@@ -15,8 +15,9 @@ from fedsim.runtime.kit import Kit
 from fedsim.runtime.placement import spread
 from fedsim.runtime.pulse import Pulse
 from fedsim.runtime.tally import Drift, Tally
-from fedsim.seeding import derive
+from fedsim.seeding import derive, seed_everything
 from fedsim.stages.exchange import Exchange, Reducer
+from fedsim.stages.privacy import new_secret
 from fedsim.stages.uplink import faulty_clients
 from fedsim.training.batches import LABEL, Batches
 from fedsim.training.layout import Rows, cloned, shift
@@ -44,7 +45,11 @@ class Rounds:
         self._settings, self._plan = experiment.settings, experiment.plan
         self._kit, self._trainer, self._reducer = kit, trainer, reducer
         self._pulse, self._agree, self._unused = pulse, agree, job.findings.traits.unused
-        self._batches = Batches(self._plan, experiment.members, experiment.dataset.train.labels)
+        no_lone = job.findings.traits.smallest_batch > 1
+        self._batches = Batches(self._plan, experiment.members, experiment.dataset.train.labels, no_lone)
+        self._secret = reducer.group.everyones(new_secret(self._settings.stages))[0]
+        self.wave_size = trainer.capacity
+        """The most clients that this worker trains at once."""
         self._classes, stages = experiment.dataset.classes, self._settings.stages
         self._mislabel = faulty_clients(stages, self._plan.clients, self._settings.rounds.seed)
         self._mislabel &= stages.fault == "labels"
@@ -57,7 +62,8 @@ class Rounds:
     def play(self, number: int, measure: bool) -> tuple[Round, float]:
         """Play round `number` (from 0). Returns what the clock needs, and the drift if told to `measure`."""
         plan, hooks = self._plan, self._kit.hooks
-        server, cohort = hooks.server, plan.cohort(number)
+        server, cohort = hooks.server, plan.cohort(number, self._secret)
+        hooks.reads.clear()
         server.round, server.epoch, server.lr = number, number * plan.epochs_per_round, plan.last_rate(number)
         # Under privacy the true count would be a release of its own.
         server.cohort = plan.participation * plan.clients if plan.poisson else len(cohort)
@@ -73,7 +79,9 @@ class Rounds:
             self.tally.watch(self._kit.model[kind], number + 1)
         uplink = self._kit.uplinks["lockstep" if mode == "lockstep" else "round"]
         statistics = self._kit.statistics["buffers"].nbytes if "buffers" in self._kit.statistics else 0
-        up, down = uplink.nbytes + statistics, self._kit.traffic.download + statistics
+        read = self._kit.traffic.always_read | hooks.state_read()
+        up = uplink.nbytes + statistics
+        down = server.x.nbytes + sum(server.state[name].nbytes for name in read) + statistics
         played = Round(number + 1, cohort, plan.steps[cohort], up, down, mode, uplink.summable)
         return played, drift.result() if drift else 0.0
 
@@ -83,7 +91,7 @@ class Rounds:
             self._upload(exchange, (clients, shares), self._kit.hooks.send(wave.clients), wave, "round")
         self._commit()
         if len(cohort) or self._plan.poisson:
-            exchange.launch()
+            exchange.launch(self._secret)
             self._kit.hooks.update(self._receive(exchange.result(), "round"))
 
     def _overlapped(self, number: int, cohort: np.ndarray, drift: Drift | None) -> None:
@@ -102,7 +110,7 @@ class Rounds:
             self._upload(exchange, (clients, shares), kit.hooks.send(wave.clients), wave, "round")
             self.tally.watch(wave.weights, number + 1)
             self.store.commit()
-        exchange.launch()
+        exchange.launch(self._secret)
         self._in_flight = exchange
 
     def _lockstep(self, number: int, cohort: np.ndarray, drift: Drift | None) -> None:
@@ -123,7 +131,7 @@ class Rounds:
                         self._train(clients, own, rate, (number, step), update=False)
                         self._upload(exchange, (clients, shares), {"grad": wave.grad}, wave, "lockstep")
                 self._agree()
-                exchange.launch()
+                exchange.launch(self._secret)
                 if step == 0 and not self._settings.optimizer.keep_momentum:
                     for tensor in kit.shared_optimizer.values():
                         tensor.zero_()
@@ -151,7 +159,7 @@ class Rounds:
         homes = spread(plan.samples[cohort], group.size) if self.roaming else self.homes[cohort]
         mine = np.flatnonzero(homes == group.rank)
         mine = mine[np.lexsort((-plan.samples[cohort[mine]], -plan.steps[cohort[mine]]))]
-        waves = np.array_split(mine, max(1, -(-len(mine) // self._trainer.capacity)))
+        waves = np.array_split(mine, max(1, -(-len(mine) // self.wave_size)))
         return [(cohort[rows], shares[rows]) for wave in waves if len(rows := wave[active[wave]])]
 
     def _trained(self, number: int, cohort: np.ndarray, drift: Drift | None) -> Iterator[tuple[Party, Wave]]:
@@ -183,7 +191,7 @@ class Rounds:
         self, clients: np.ndarray, draws: np.ndarray, rates: np.ndarray, when: tuple[int, int], update: bool
     ) -> None:
         seed = derive(self._settings.rounds.seed, "dropout", *when, int(clients[0]))
-        (torch.cuda if self._kit.layout.device.type == "cuda" else torch.default_generator).manual_seed(seed)
+        seed_everything(seed)
         self._trainer.train(draws, rates, self._pulse.tick, update)
         self.tally.add(
             self._trainer.wave(0, len(clients)).scores, int((draws[..., LABEL] >= 0).sum()), when[0] + 1
@@ -235,11 +243,13 @@ class Rounds:
         """What every worker holds alike."""
         kit = self._kit
         state = {"model": kit.model, "server": kit.hooks.server.state, "optimizer": kit.shared_optimizer}
-        return state | {"in_flight": self.in_flight()}
+        return state | {"in_flight": self.in_flight(), "secret": self._secret}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, tensors in self.state_dict().items():
             for key, tensor in tensors.items() if isinstance(tensors, dict) else ():
                 tensor.copy_(state[name][key])
+        # A run of format 1 had no secret, and goes on with a fresh one.
+        self._secret = state.get("secret", self._secret)
         flying = state["in_flight"]
         self._in_flight = None if flying is None else flying.to(self._kit.layout.device, copy=True)

@@ -10,7 +10,7 @@ import torch
 
 from fedsim.runtime.job import Job
 from fedsim.runtime.kit import Kit
-from fedsim.runtime.memory import Footprint
+from fedsim.runtime.memory import Footprint, gpu_room
 from fedsim.training.engines import Engine, Tuned
 from fedsim.training.graphs import Graphs
 from fedsim.training.local import Trainer
@@ -36,26 +36,41 @@ def configure_process(device: torch.device, threads: int, deterministic: bool) -
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device)
-        # Kernels that are picked by timing, or that add in any order, would make runs unrepeatable.
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
-        torch.backends.cudnn.allow_tf32 = False
-        torch.use_deterministic_algorithms(deterministic)
+        # Even turning it off would import the compiler, which takes a second.
+        if deterministic:
+            torch.use_deterministic_algorithms(True)
+
+
+def configure_kernels() -> None:
+    """Call it once the user's files have run, since scripts often set these for a whole process."""
+    # Kernels that are picked by timing, or that add in any order, would make runs unrepeatable.
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    # fp32 means all of its 24 bits, on any card. TF32 keeps 11.
+    torch.backends.fp32_precision = "none"
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
 
 
 def make_trainer(
     job: Job, kit: Kit, engine: Engine, workers: int, note: Callable[[str], None]
 ) -> tuple[Trainer, Store]:
-    device, traits = kit.layout.device, job.findings.traits
-    footprint, tuned = Footprint(job.experiment, kit, traits), isinstance(engine, Tuned)
-    free, graphs, home = None, None, torch.device("cpu")
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] // job.findings.placement.devices.count(str(device))
-        home = device if footprint.stored / workers < free / 2 else home
-        if tuned and kit.traffic.steps_read_progress:
-            note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
-        # Which steps are eager and which are replayed follows placement, so an exact run replays none.
-        elif tuned and not job.experiment.settings.engine.deterministic:
-            graphs = Graphs(note)
-    shape = footprint.wave(workers, free) if tuned else 1, footprint.batch
+    device = kit.layout.device
+    traits = job.findings.traits
+    footprint = Footprint(job.experiment, kit, traits)
+    room = gpu_room(job.findings.placement, device)
+    tuned = isinstance(engine, Tuned)
+    wave = footprint.wave(workers, room) if tuned else 1
+    graphs = _make_graphs(job, kit, note) if tuned and room else None
+    shape = wave, footprint.batch
     trainer = Trainer(engine, traits, kit.optimizer, kit.hooks, kit.inputs, kit.template, shape, graphs)
-    return trainer, Store(kit.template, home)
+    on_device = room is not None and footprint.store_fits(workers, wave, room)
+    return trainer, Store(kit.template, device if on_device else torch.device("cpu"))
+
+
+def _make_graphs(job: Job, kit: Kit, note: Callable[[str], None]) -> Graphs | None:
+    if kit.traffic.steps_read_progress:
+        note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
+        return None
+    # Which steps are eager and which are replayed follows placement, so an exact run replays none.
+    return None if job.experiment.settings.engine.deterministic else Graphs(note)

@@ -4,19 +4,20 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
 from fedsim.collectives import Group
-from fedsim.errors import Diverged, Stopped
+from fedsim.errors import Diverged, Stopped, require
 from fedsim.network.clock import Clock
 from fedsim.results.folder import Log
-from fedsim.runtime import events, setup
+from fedsim.runtime import events, replicas, setup
 from fedsim.runtime.engine_choice import choose_engine
 from fedsim.runtime.evaluate import Evaluator
-from fedsim.runtime.history import History
+from fedsim.runtime.history import History, name_personal_figures
 from fedsim.runtime.job import Job
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.pulse import Pulse
@@ -43,7 +44,12 @@ class Simulation:
         experiment, privacy = job.experiment, job.findings.privacy
         self._job, self._group, self._pulse, self._report = job, group, pulse, report
         self._experiment, self._plan, settings = experiment, experiment.plan, experiment.settings
+        self._notes: list[str] = []
         self._kit = kit = Kit(experiment, device)
+        setup.configure_kernels()
+        initial = {f"clients.state[{name!r}]": row for name, row in kit.hooks.initial.items()}
+        replicas.start_alike(self._replicated() | initial | replicas.constants(kit.layout), group)
+        self._constants = replicas.fingerprint(kit.layout)
         self._engine = choose_engine(job, kit, group, self._note)
         self._trainer, store = setup.make_trainer(job, kit, self._engine, group.size, self._note)
         expected = self._plan.participation * self._plan.clients
@@ -91,6 +97,7 @@ class Simulation:
         if self._owes_row():
             self._evaluate(*models)
         self._agree()
+        replicas.require_alike(self._replicated(), self._group, history.round)
         self._saver.save_models(self._kit.layout, *models)
 
     def _owes_row(self) -> bool:
@@ -99,11 +106,11 @@ class Simulation:
         return history.logged["round"] < history.round and self._experiment.is_logged(history.round)
 
     def _play(self) -> None:
-        history, group = self._history, self._group
-        start, waited = time.perf_counter(), group.seconds()
-        played, history.drift = self._rounds.play(
-            history.round, self._experiment.is_logged(history.round + 1)
-        )
+        history = self._history
+        with self._group.stopwatch.running():
+            played, history.drift = self._rounds.play(
+                history.round, self._experiment.is_logged(history.round + 1)
+            )
         history.round += 1
         history.samples += int(self._plan.samples[played.clients].sum())
         self._clock.advance(played)
@@ -117,14 +124,16 @@ class Simulation:
             self._collect()
         if time.perf_counter() - self._glanced > _GLANCE:
             self._glance()
-        comm = min(group.seconds() - waited, elapsed := time.perf_counter() - start)
-        history.comm_s += comm
-        history.compute_s += elapsed - comm
 
     def _agree(self) -> None:
         """Take the decisions that one worker's signal, clock or loss calls for, on all workers together."""
+        hooks = self._kit.hooks
+        # Bytes are counted alike everywhere, though a worker sees only its own clients' reads.
+        entries = [f"state/{name}" for name in hooks.server.state]
+        reads = [entry in hooks.reads for entry in entries]
         flags = self._pulse.stop, self._saver.is_due(), self._saw_failure
-        stop, self._checkpoint_due, self._failing = self._group.any(*flags)
+        stop, self._checkpoint_due, self._failing, *reads = self._group.any(*flags, *reads)
+        hooks.reads.update(compress(entries, reads))
         if stop:
             raise Stopped
 
@@ -139,6 +148,9 @@ class Simulation:
             raise Diverged(f"a loss or a weight is not finite in round {failed}")
         self._history.loss += loss
         self._history.right += right
+        seconds = self._group.stopwatch.read()
+        self._history.compute_s += seconds["compute"]
+        self._history.comm_s += seconds["comm"]
 
     def _evaluate(self, model: Rows, averaged: Rows | None) -> None:
         history, clock, privacy = self._history, self._clock, self._job.findings.privacy
@@ -182,32 +194,67 @@ class Simulation:
 
     def _checkpoint(self) -> None:
         self._collect()
+        replicas.require_alike(self._replicated(), self._group, self._history.round)
+        self._pass_notes_on()
         if self._history.round:
             self._history.wall_s = time.perf_counter() - self._started
         if self._log:
             self._log.sync()
-        self._saver.save(
-            {"history": vars(self._history), "clock": self._clock.state_dict(), "swa": self._average}
-        )
+        progress = {
+            "history": vars(self._history),
+            "clock": self._clock.state_dict(),
+            "swa": self._average,
+            "waves": self._group.everyones(self._rounds.wave_size),
+            "constants": self._constants,
+        }
+        self._saver.save(progress)
         self._checkpoint_due = False
+
+    def _replicated(self) -> Rows:
+        """What every worker holds a copy of, under the names that a message gives."""
+        kit = self._kit
+        model = {f"the global model's {kind}": row for kind, row in kit.model.items()}
+        state = {f"server.state[{name!r}]": value for name, value in kit.hooks.server.state.items()}
+        return model | state | kit.shared_optimizer
 
     def _restore(self) -> None:
         state = self._saver.restore(self._note) if self._job.resume else None
-        if state:
-            self._history = History(**state["history"])
-            self._clock.load_state_dict(state["clock"])
-            if self._average is not None:
-                self._average.copy_(state["swa"])
+        if not state:
+            return
+        require(
+            math.isclose(state.get("constants", self._constants), self._constants, rel_tol=1e-6),
+            "the model's frozen weights are not those that this run began with; "
+            "put back the file that they come from, or seed the generator that draws them",
+        )
+        self._history = History(**state["history"])
+        if self._kit.layout.has_personal:
+            self._history.rows = [name_personal_figures(row) for row in self._history.rows]
+        self._clock.load_state_dict(state["clock"])
+        if self._average is not None:
+            self._average.copy_(state["swa"])
+        waves = state.get("waves", [])
+        if len(waves) == self._group.size and not self._experiment.settings.engine.wave:
+            # A larger card would allow larger waves, which round differently.
+            self._rounds.wave_size = min(self._rounds.wave_size, waves[self._group.rank])
 
     def _announce(self) -> None:
         group, rounds = self._group, self._rounds
         mine = np.flatnonzero(rounds.homes == group.rank).tolist()
         workers = group.everyones(events.describe_worker(group.rank, str(self._kit.layout.device), mine))
         precision = "bf16" if self._engine.bf16 else f"fp{8 * self._kit.layout.dtype.itemsize}"
-        engine = self._engine.name, precision, self._trainer.capacity
+        engine = self._engine.name, precision, rounds.wave_size
         self._report(
             events.Started(workers, rounds.roaming, *engine, self._history.round, self._history.samples)
         )
 
     def _note(self, text: str) -> None:
+        self._notes.append(text)
         self._report(events.Note(text))
+
+    def _pass_notes_on(self) -> None:
+        """Only the first worker is heard, so it tells what the others alone have noted."""
+        for rank, notes in enumerate(self._group.everyones(self._notes)):
+            for text in notes:
+                if text not in self._notes:
+                    self._notes.append(text)
+                    self._report(events.Note(f"On worker {rank}: {text}"))

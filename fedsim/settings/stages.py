@@ -38,6 +38,8 @@ class StageSettings:
     """Choose the noise so that the whole run spends this epsilon."""
     dp_delta: float = 1e-5
     """The delta at which epsilon is stated."""
+    dp_seed: int | None = None
+    """Makes the noise and the cohorts repeat, for anyone who knows it (default: a fresh secret)."""
 
     def __post_init__(self) -> None:
         if self.compress and self.compress.lower() == "none":
@@ -52,7 +54,8 @@ class StageSettings:
         require(0 <= parse(self.aggregate)[1] < 0.5, "--aggregate takes a fraction from 0 to below 0.5")
         require(0 <= self.faulty <= 1, f"--faulty is a fraction from 0 to 1, not {self.faulty}")
         positive(self, "fault_scale", "dp_clip", "dp_epsilon", "dp_delta")
-        at_least(self, 0, "dp_noise")
+        at_least(self, 0, "dp_noise", "dp_seed")
+        require(self.dp_seed is None or self.dp_clip, "--dp-seed is for privacy noise, and needs --dp-clip")
         require(self.dp_delta < 1, "--dp-delta must be below 1")
         require(
             (self.dp_clip is None) == (self.dp_noise is None and self.dp_epsilon is None),

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fedsim.algorithm import Message
 from fedsim.collectives import Group
-from fedsim.seeding import derive
+from fedsim.seeding import secret_stream
 from fedsim.stages import robust
 from fedsim.stages.sums import Sum
 from fedsim.stages.uplink import Uplink
+from fedsim.training.inputs import upload
 from fedsim.training.layout import Rows
 
 
@@ -53,15 +54,16 @@ class Exchange:
     def add_statistics(self, changes: Tensor, shares: np.ndarray) -> None:
         self._sum.add(changes, shares, self._uplink.length)
 
-    def launch(self) -> None:
+    def launch(self, secret: str) -> None:
+        """Start the sum over the workers. A private run's noise comes from its `secret`."""
         if self._uplink.settings.robust:
             self._add_robust_share()
-        # One worker draws the noise for all: unlike GPUs draw unlike numbers from one seed.
         if self._reducer.noise and self._reducer.group.rank == 0:
-            like, seed = self._reducer.like, derive(self._uplink.seed, "privacy", *self._when)
-            noise = like.new_empty(1, self._uplink.length)
-            noise.normal_(generator=torch.Generator(like.device).manual_seed(seed))
-            self._sum.add(noise, np.array([self._reducer.noise]))
+            # Not torch's generator: on a CPU it keeps 32 bits of a seed, few enough to try them all.
+            random = secret_stream(secret, "noise", *self._when)
+            noise = random.standard_normal((1, self._uplink.length), np.float32)
+            like = self._reducer.like
+            self._sum.add(upload(noise, like.device, like.dtype), np.array([self._reducer.noise]))
         self._sum.launch()
 
     def result(self) -> Tensor:

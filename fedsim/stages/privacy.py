@@ -1,5 +1,6 @@
 """Privacy accounting, by Opacus's Rényi accountant for the Poisson-sampled Gaussian mechanism."""
 
+import secrets
 import warnings
 from dataclasses import dataclass
 
@@ -15,6 +16,13 @@ class Budget:
     """The noise multiplier."""
     epsilon: dict[int, float]
     """Spent after each of the rounds that were asked for."""
+
+
+def new_secret(settings: StageSettings) -> str:
+    """What a private run's noise and cohorts come from. Only its checkpoint may hold it."""
+    if settings.dp_clip is None:
+        return ""
+    return secrets.token_hex(32) if settings.dp_seed is None else str(settings.dp_seed)
 
 
 def account(settings: StageSettings, participation: float, rounds: list[int]) -> Budget:

@@ -19,8 +19,13 @@ _BLOCK = 512
 class Batches:
     """A client reads an endless series of reshuffled passes, so a round's place in it needs no state."""
 
-    def __init__(self, plan: Plan, members: np.ndarray, labels: np.ndarray) -> None:
-        """`members` lists the samples of client 0, then those of client 1, and so on."""
+    def __init__(self, plan: Plan, members: np.ndarray, labels: np.ndarray, no_lone: bool = False) -> None:
+        """`members` lists the samples of client 0, then those of client 1, and so on.
+
+        With `no_lone`, a pass that would end on a single sample has its last two batches evened out.
+        That is for models that refuse a batch of one, as BatchNorm on vectors does.
+        """
+        self._no_lone = no_lone
         self._plan, self._members, self._labels = plan, members, labels
         self._starts = np.cumsum(plan.sizes) - plan.sizes
         # Recent clients keep only their latest block, since a finished one is never read again.
@@ -37,10 +42,19 @@ class Batches:
             # Filler repeats a sample of the client's own: under BatchNorm it may share a lone one's batch.
             table[:, column, :, :LABEL] = drawn[0, :LABEL]
             passes = plan.settings.local_epochs or 1
-            in_pass, steps = np.arange(count // passes), plan.steps[client] // passes
-            step = np.arange(passes)[:, None] * steps + in_pass // batch
-            table[step, column, in_pass % batch] = drawn.reshape(passes, -1, 5)
+            step_in_pass, place = self._places(count // passes, batch)
+            step = np.arange(passes)[:, None] * (plan.steps[client] // passes) + step_in_pass
+            table[step, column, place] = drawn.reshape(passes, -1, 5)
         return table
+
+    def _places(self, count: int, batch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step of each of `count` samples, and its place in that step's batch."""
+        step, place = np.divmod(np.arange(count), batch)
+        if self._no_lone and count % batch == 1 and count > batch > 2:
+            last = (batch + 1) // 2
+            step[-last:] = step[-1]
+            place[-last:] = np.arange(last)
+        return step, place
 
     def _read(self, client: int, start: int, count: int) -> np.ndarray:
         size = int(self._plan.sizes[client])

@@ -17,6 +17,7 @@ from fedsim.training.graphs import Graphs
 from fedsim.training.inputs import Inputs, upload
 from fedsim.training.layout import Rows
 from fedsim.training.optimizer import RowOptimizer, unit_steps
+from fedsim.training.replay_check import Step
 from fedsim.training.traits import Traits
 
 
@@ -60,6 +61,7 @@ class Trainer:
         self._lr, self._reach = self._grad.new_zeros(2, self.capacity, 1)
         self._scores = self._grad.new_zeros(self.capacity, 2, dtype=torch.float64)
         self._draws = self._grad.new_zeros(self.capacity, self.width, 5, dtype=torch.int64)
+        self._spans = {slot.names[0]: slot.span for slot in engine.layout.slots["weights"]}
         self._steps = 0
         self.wave = lru_cache(maxsize=256)(self._view)
 
@@ -90,7 +92,7 @@ class Trainer:
     ) -> None:
         """Take the drawn steps; clients with more come first. Without `update`, leave the gradient."""
         count, device = draws.shape[1], self._grad.device
-        self._engine.layout.model.train()
+        self._engine.layout.set_training(True)
         # A client that has finished keeps its last rate, for `send` to read.
         latest = np.maximum.accumulate(np.where(rates > 0, np.arange(len(rates))[:, None], 0))
         lr = upload(np.take_along_axis(rates, latest, 0)[..., None], device, self._grad.dtype)
@@ -102,7 +104,9 @@ class Trainer:
             for segment in self._segments(sizes):
                 self._steps += 1
                 if self._graphs:
-                    self._graphs.run((segment, update), partial(self._step, *segment, update))
+                    take = partial(self._step, *segment, update)
+                    written = partial(self._written, *segment[:2])
+                    self._graphs.run((segment, update), Step(take, written, self._spans))
                 else:
                     self._step(*segment, update)
 
@@ -121,6 +125,14 @@ class Trainer:
         for size, run in groupby(filter(None, sizes)):
             segments.append((low, low := low + len(list(run)), max(size, smallest)))
         return segments
+
+    def _written(self, low: int, high: int) -> Rows:
+        """All that a step of these rows may change."""
+        wave = self.wave(low, high)
+        model = {kind: rows[low:high] for kind, rows in self._model.items()}
+        in_model = self._engine.layout.parts(model)
+        others = {key: rows for key, rows in wave.parts.items() if key not in in_model}
+        return model | others | {"gradient": wave.grad, "scores": wave.scores, "rate": wave.clients.lr}
 
     def _step(self, low: int, high: int, width: int, update: bool) -> None:
         wave, draws = self.wave(low, high), self._draws[low:high, :width]

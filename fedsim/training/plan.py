@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsim.seeding import stream
+from fedsim.seeding import secret_stream, stream
 from fedsim.settings.groups import RateSettings, RoundSettings
 
 
@@ -72,13 +72,14 @@ class Plan:
         wanted = self.rate.schedule == "cosine" or self.rate.scale_lr
         return round(min(5.0, 0.15 * self.rounds * self.epochs_per_round), 6) if wanted else 0.0
 
-    def cohort(self, number: int) -> np.ndarray:
-        """The clients that train in this round, in rising order."""
+    def cohort(self, number: int, secret: str = "") -> np.ndarray:
+        """The clients that train in this round, in rising order. A private run draws them by its `secret`."""
         if self.participation == 1:
             return np.arange(self.clients)
-        random = stream(self.settings.seed, "cohort", number)
         if self.poisson:
-            return np.flatnonzero(random.random(self.clients) < self.participation)
+            draws = secret_stream(secret, "cohort", number).random(self.clients)
+            return np.flatnonzero(draws < self.participation)
+        random = stream(self.settings.seed, "cohort", number)
         drawn = np.sort(random.choice(self.clients, self.cohort_size, replace=False))
         return drawn[random.random(len(drawn)) >= self.settings.client_dropout]
 
