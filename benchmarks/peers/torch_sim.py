@@ -4,6 +4,7 @@ import math
 import os
 import sys
 
+import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.utils.data import DataLoader
@@ -29,6 +30,9 @@ def train(job: Job, data: Data, rank: int) -> None:
             objective.loss(inputs, labels).backward()
             optimizer.step()
             averager.average_parameters(objective.parameters())
+        # The averager leaves the weights contiguous. That is slower, and no longer the layout of their
+        # momentum, which the fused optimizer refuses on a GPU.
+        objective.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if not job.keep_momentum:
             optimizer.state.clear()
         objective.report(log)
