@@ -27,7 +27,7 @@ LENGTHS: dict[str, dict[str, Values]] = {
     "device": {"cpu": {"rounds": 3}, "cuda": {"rounds": 20}},
 }
 NEEDS = {"fedsim": set(), "torch": set(), "pfl": {"pfl"}, "flower": {"flwr", "ray"}}
-OVERRIDES = ("rounds", "local_epochs", "batch_size")
+OVERRIDES = ("model", "clients", "cohort", "rounds", "local_epochs", "batch_size")
 PRECISIONS = ["auto", "fp32"]
 WORKERS_PER_GPU = 5
 
@@ -49,14 +49,15 @@ def parse() -> argparse.Namespace:
     )
     add("--repeats", type=count, default=3, help="default: 3")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    add("--dataset", choices=["cifar10", "synthetic"], default="cifar10")
+    add("--dataset", default="cifar10", help="cifar10 (the default), synthetic, or a .npz of colour images")
     add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="fedsim's (default: both)")
     add("--peer-precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="default: both")
     add("--peer-python", default=sys.executable, help="the interpreter that has the peers (default: this)")
     add("--peer-workers", type=count, help=f"for pfl and Flower (default: 1 a core, {WORKERS_PER_GPU} a GPU)")
     add("--rounds", type=count, help="at least 2 (default: by workload and device)")
     add("--local-epochs", type=count, help="for the workloads that count local work in epochs")
-    add("--batch-size", type=count, help="for a quick trial; it changes the workload")
+    for name, kind in (("--model", str), ("--clients", count), ("--cohort", count), ("--batch-size", count)):
+        add(name, type=kind, help="for a quick trial; it changes the workload")
     add("--timeout", type=count, default=900, help="seconds for one run (default: 900)")
     add("--out", type=Path, help="the folder for results.json and logs (default: runs/side-by-side-TIME)")
     return parser.parse_args()
@@ -96,8 +97,8 @@ def obstacle(contender: str, workload: str, args: argparse.Namespace, machine: V
     values = settings_of(workload, args, machine)
     if not NEEDS[contender] <= machine["versions"].keys():
         return "not installed; install the bench extra, or give --peer-python"
-    if contender == "flower" and not machine["unshare"]:
-        return f"Ray is kept off the network, and `{' '.join(offline.UNSHARE)}` does not work here"
+    if NEEDS[contender] and not machine["unshare"]:
+        return f"it is kept off the network, and `{' '.join(offline.UNSHARE)}` does not work here"
     if contender == "torch" and values["cohort"] < values["clients"]:
         return f"it would take {values['clients']:,} processes, most of them idle"
     if NEEDS[contender] and (workload, machine["device"]) == ("resnet", "cpu") and not args.contenders:
@@ -133,7 +134,7 @@ def peer_command(
         keep_momentum=values["algo"] == "localsgd",
         **{key: values[key] for key in copied.split()},
     ).save()
-    isolation = [*offline.UNSHARE, args.peer_python, "-m", "peers.offline"] if peer == "flower" else []
+    isolation = [*offline.UNSHARE, args.peer_python, "-m", "peers.offline"] if machine["unshare"] else []
     return [*isolation, str(shutil.which(args.peer_python)), "-m", f"peers.{peer}_sim", flags["out"]]
 
 
