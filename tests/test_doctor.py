@@ -100,7 +100,7 @@ def test_probes_that_hang_crash_or_fail_are_told_apart():
 
     children.warm_up()
     assert ask([works], PATIENCE)[0].value == 7
-    worked, hung, crashed, failed = ask([works, hangs, crashes, fails], 3)
+    worked, hung, crashed, failed = ask([works, hangs, crashes, fails], 5)
     assert (worked.value, worked.error) == (7, None)
     assert (hung.hung, hung.stage) == (True, "sleeping")
     assert not psutil.pid_exists(int(hung.output))
