@@ -8,10 +8,10 @@ import traceback
 import types
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedsim import pinning
 from fedsim.errors import BadInput, require
@@ -19,6 +19,18 @@ from fedsim.names import choose
 
 _PACKAGE = Path(__file__).parent
 _NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{_PACKAGE}/", "<")
+_LOADED = "fedsim_user_"
+
+
+class _Neighbour(NamedTuple):
+    """A module that a user's file has imported from its own folder."""
+
+    folder: Path
+    path: Path
+    text: bytes
+
+
+_neighbours: dict[str, _Neighbour] = {}
 
 
 def is_reference(spec: object) -> bool:
@@ -70,22 +82,58 @@ def read_file(path: Path) -> bytes:
 
 
 def load_file(path: Path) -> types.ModuleType:
-    """Run a Python file as a module, once for each version of its text."""
+    """Run a Python file as a module, once for each version of its text and of its neighbours'."""
     path = path.expanduser().resolve()
     text = read_file(path)
-    name = f"fedsim_user_{zlib.crc32(bytes(path) + text):08x}"
+    name = f"{_LOADED}{zlib.crc32(bytes(path) + text):08x}"
+    _forget_edited_neighbours()
     if name not in sys.modules:
         # The file's neighbours come first, as when it runs as a script: datasets.py may be its own.
         folder = str(path.parent)
         sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
-        module = sys.modules[name] = types.ModuleType(name)
+        _forget_namesakes(path.parent)
+        module = types.ModuleType(name)
         module.__file__ = str(path)
+        sys.modules[name] = module
+        before = set(sys.modules)
         try:
             exec(compile(text, str(path), "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            _note_neighbours(sys.modules.keys() - before, path.parent)
     return sys.modules[name]
+
+
+def _note_neighbours(imported: set[str], folder: Path) -> None:
+    for name in imported:
+        top = name.partition(".")[0]
+        file = vars(sys.modules[name]).get("__file__") if top != "fedsim" and _holds(folder, top) else None
+        if file and file.endswith(".py") and is_users(file):
+            path = Path(file).resolve()
+            _neighbours[name] = _Neighbour(folder, path, pinning.read(path))
+
+
+def _forget_edited_neighbours() -> None:
+    """Python imports a module once, which in a notebook would leave a class with its parent's old fields."""
+    with suppress(OSError):
+        if all(pinning.read(each.path) == each.text for each in _neighbours.values()):
+            return
+    for name in [*_neighbours, *(name for name in sys.modules if name.startswith(_LOADED))]:
+        sys.modules.pop(name, None)
+    _neighbours.clear()
+
+
+def _forget_namesakes(folder: Path) -> None:
+    """Two projects may each have a utils.py, and each must get its own."""
+    for name, neighbour in list(_neighbours.items()):
+        if neighbour.folder != folder and _holds(folder, name.partition(".")[0]):
+            sys.modules.pop(name, None)
+
+
+def _holds(folder: Path, module: str) -> bool:
+    return (folder / f"{module}.py").is_file() or (folder / module).is_dir()
 
 
 def explain(error: BaseException) -> str:

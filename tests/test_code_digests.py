@@ -191,6 +191,15 @@ def test_sending_an_object_to_a_worker_does_not_change_it():
     assert digest(sent) == digest(typed(text))
 
 
+def test_a_data_function_that_fills_its_cache_is_the_same_code():
+    cell = "cache = []\ndef read(): return 1\ndef net(): cache.append(read())"
+    function = typed(cell)
+    before = read_code({"dataset": function}).digests
+    function()
+    assert read_code({"dataset": function}).digests == before
+    assert read_code({"dataset": typed(cell.replace("1", "2"))}).digests != before
+
+
 def test_lambdas_on_one_line_and_partials_of_large_arrays_differ():
     first, second = (lambda: 1), (lambda: 2)
     assert digest(first) != digest(second)

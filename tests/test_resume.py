@@ -1,16 +1,21 @@
 """A run that is stopped goes on as if it had not been, and what cannot go on is refused untouched."""
 
 import hashlib
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from running import SABOTEUR, assert_same_run, contents, info, rows, small, weights, write_blobs
 
+from fedsim.algorithms.overlap import Overlap
 from fedsim.errors import BadInput
 from fedsim.runtime.launch import launch
+from fedsim.runtime.request import read_request
+from fedsim.settings.run import resolve
 
 SETTINGS = {"model": f"{SABOTEUR}:dropout", "partition": "dirichlet:1", "cohort": 3, "checkpoint_every": 0}
 
@@ -157,6 +162,64 @@ def test_other_samples_are_refused(part, tmp_path):
     with pytest.raises(BadInput, match="does not hold the samples"):
         launch({"resume": str(part), "dataset": write_blobs(tmp_path / "other.npz", shift=0.5)})
     assert info(part)["status"] == "interrupted"
+
+
+def scaled(gain):
+    def model(input_shape, classes):
+        layer = torch.nn.Linear(input_shape[0], classes)
+        layer.weight.data *= gain
+        return layer
+
+    return model
+
+
+def test_changed_code_is_refused_unless_allowed_and_then_marks_the_run(tmp_path):
+    settings = small(tmp_path, schedule="constant", workers=1, rounds=1)
+    folder = launch(settings | {"model": scaled(1)}).folder
+    first = info(folder)["code"]
+    second = read_request(settings | {"model": scaled(2)}).settings.code.digests
+    before = contents(folder)
+    longer = {"resume": str(folder), "rounds": 2, "model": scaled(2)}
+    with pytest.raises(BadInput, match=r"code of --model .* has changed.*--allow-changed-code"):
+        launch(longer)
+    assert contents(folder) == before
+    assert launch(longer | {"allow_changed_code": True}).status == "done"
+    marked = {"algo": first["algo"], "model": f"{first['model']}+{second['model']}"}
+    assert info(folder)["code"] == marked
+    assert launch(longer | {"rounds": 3}).status == "done"
+    assert info(folder)["code"] == marked
+    with pytest.raises(BadInput, match="goes with --resume"):
+        launch(settings | {"allow_changed_code": True})
+
+
+def test_a_run_that_recorded_no_code_resumes_and_claims_none(part):
+    (part / "run.json").write_text(json.dumps({k: v for k, v in info(part).items() if k != "code"}))
+    assert launch({"resume": str(part)}).status == "done" and "code" not in info(part)
+
+
+def test_an_edit_while_a_run_starts_does_not_reach_it(tmp_path, whole, monkeypatch):
+    own = Path(shutil.copy(SABOTEUR, tmp_path / "own.py"))
+
+    def read_and_edit(given):
+        request = read_request(given)
+        own.write_text(own.read_text().replace("0.3", "0.6"))
+        return request
+
+    monkeypatch.setattr("fedsim.runtime.launch.read_request", read_and_edit)
+    folder = launch(
+        small(tmp_path, **SETTINGS | {"algo": f"{own}:Saboteur", "model": f"{own}:dropout"})
+    ).folder
+    assert_same_run(folder, whole)
+    assert info(folder)["code"] == info(whole)["code"]
+
+
+def test_a_stored_run_keeps_its_values_when_defaults_change(part, monkeypatch):
+    stored = resolve({"algo": "overlap"}).flat()
+    older = {key: value for key, value in stored.items() if key != "normalize"}
+    (part / "config.toml").write_text(tomli_w.dumps(older))
+    monkeypatch.setattr(Overlap, "defaults", {"local_epochs": 3, "lr": 0.77, "clip_grad": 5, "alpha": 0.1})
+    assert resolve({"algo": "overlap"}).optimizer.clip_grad == 5
+    assert read_request({"resume": str(part)}).settings.flat() == stored
 
 
 def test_a_run_at_a_constant_rate_can_be_made_longer_but_not_shorter(tmp_path):

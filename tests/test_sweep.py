@@ -1,13 +1,22 @@
 """`fedsim sweep`, and `fedsim compare` on the folders of real runs."""
 
+import contextlib
 import csv
 import io
+import json
 import os
+import shutil
 import signal
+import sys
+import threading
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+import tomli_w
+import torch
 from running import (
     PATIENCE,
     SABOTEUR,
@@ -18,15 +27,18 @@ from running import (
     info,
     rows,
     until,
+    weights,
     write_blobs,
 )
 
 import fedsim
 from fedsim.cli import sweep
 from fedsim.cli.main import main
+from fedsim.results.folder import RunFolder
 from fedsim.results.run import Run
 from fedsim.runtime.placement import Share
-from fedsim.settings.sources import split_flags
+from fedsim.sweep import pool
+from fedsim.sweep.folder import SweepFolder
 
 SMALL = "--dataset blobs.npz --model linear --rounds 4 --batch-size 8 --device cpu --workers 1 --jobs 2"
 
@@ -37,7 +49,7 @@ def blobs(in_scratch, tmp_path):
 
 
 def points(*words):
-    return sweep._read({key: values or [True] for key, values in split_flags(list(words)).items()})[1]
+    return sweep.read(list(words))[1]
 
 
 def labels(flags):
@@ -150,6 +162,148 @@ def test_earlier_runs_are_known_by_their_settings_and_samples(capsys):
     write_blobs(Path("blobs.npz"), shift=1.0)
     assert run_sweep("--lr 0.1") == 0
     assert len(folders()) == 4 and contents(first) == before
+
+
+MINE = """
+from fedsim import Algorithm
+from gains import GAIN
+
+class Mine(Algorithm):
+    def update(self, server, mean):
+        server.x += GAIN * mean["delta"]
+"""
+
+
+@pytest.fixture
+def mine(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("mine.py").write_text(MINE)
+    Path("gains.py").write_text("GAIN = 1")
+
+
+def planned(flags):
+    """What the sweep would do with each folder."""
+    settings, found = sweep.read([*SMALL.split(), *flags.split()])
+    return {entry.folder.name: entry.status for entry in SweepFolder(settings.folder).plan(found)}
+
+
+def rewrite(folder, config, absent=()):
+    """Make a run look like one that an older fedsim stored."""
+    values = tomllib.loads((folder / "config.toml").read_text()) | config
+    (folder / "config.toml").write_text(tomli_w.dumps({k: v for k, v in values.items() if k not in absent}))
+    (folder / "run.json").write_text(json.dumps({k: v for k, v in info(folder).items() if k not in absent}))
+
+
+def test_runs_of_edited_or_unrecorded_code_are_not_taken_as_done(mine, capsys):
+    assert run_sweep("--algo mine.py") == 0
+    Path("mine.py").write_text(f"# A comment.{MINE}")
+    assert planned("--algo mine.py") == {"mine": "done"}
+    Path("gains.py").write_text("GAIN = 0")
+    assert run_sweep("--algo mine.py") == 0
+    assert "mine is not known to have this code" in capsys.readouterr().out
+    assert not torch.equal(weights(folders()["mine_2"]), weights(folders()["mine"]))
+    Path("gains.py").write_text("GAIN = 1")
+    assert planned("--algo mine.py") == {"mine": "done"}
+    rewrite(folders()["mine"], {}, absent=["code"])
+    assert planned("--algo mine.py") == {"mine_3": "new"}
+
+
+def test_an_edit_during_a_sweep_changes_none_of_its_runs(mine, monkeypatch):
+    def edit_and_launch(*arguments):
+        Path("gains.py").write_text("GAIN = 0")
+        Path("mine.py").write_text("half a thought")
+        return launch(*arguments)
+
+    launch = pool.launch
+    monkeypatch.setattr(pool, "launch", edit_and_launch)
+    assert run_sweep("--algo mine.py localsgd --engine plain") == 0
+    torch.testing.assert_close(weights(folders()["mine"]), weights(folders()["localsgd"]))
+    Path("mine.py").write_text(MINE)
+    Path("gains.py").write_text("GAIN = 1")
+    assert planned("--algo mine.py") == {"mine": "done"}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("finished")):
+        write_blobs(Path("blobs.npz"))
+        assert run_sweep("--algo overlap") == 0
+        return folders()["overlap"].absolute()
+
+
+@pytest.fixture
+def earlier(finished):
+    folder = shutil.copytree(finished, Path("runs/sweep/overlap"))
+    rewrite(folder, {"dataset": os.path.abspath("blobs.npz")})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "absent", "status"),
+    [
+        ({}, ["code"], "done"),
+        ({}, ["normalize", "dp_delta"], "done"),
+        ({"tau": 3}, [], "new"),
+        ({"lr": 0.123}, [], "new"),
+        ({"clip_grad": 7.0}, [], "new"),
+        ({"local_epochs": 1}, ["tau"], "new"),
+    ],
+)
+def test_a_run_of_an_older_fedsim_counts_only_if_it_had_todays_defaults(earlier, config, absent, status):
+    rewrite(earlier, config, absent)
+    assert list(planned("--algo overlap").values()) == [status]
+
+
+def test_a_private_run_counts_only_if_its_noise_was_secret(earlier):
+    private = "--algo localsgd --dp-clip 1 --dp-noise 0"
+    (point,) = points(*SMALL.split(), *private.split())
+    (earlier / "config.toml").write_text(tomli_w.dumps(point.settings.flat()))
+    assert planned(private) == {"overlap": "done"}
+    rewrite(earlier, {}, absent=["code"])
+    assert planned(private) == {"localsgd": "new"}
+
+
+def test_it_waits_for_a_run_that_another_process_has(earlier, monkeypatch, capsys):
+    other = RunFolder.reopen(earlier)
+    other.update_info(status="running")
+    look_up = SweepFolder.look_up
+
+    def look_up_and_let_it_finish(folder, point):
+        found = look_up(folder, point)
+        if found.status == "running":
+            other.update_info(status="done")
+            other.release()
+        return found
+
+    monkeypatch.setattr(SweepFolder, "look_up", look_up_and_let_it_finish)
+    monkeypatch.setattr(pool, "launch", lambda *_: pytest.fail("it was started again"))
+    assert run_sweep("--algo overlap") == 0
+    said = capsys.readouterr()
+    assert "wait (running" in said.out and "1 done" in said.out and not said.err
+
+
+def test_sweeps_on_one_folder_share_the_work(monkeypatch, capsys):
+    """They have one name for different runs, and different names for the same run."""
+    launched = []
+    both_at_work = threading.Barrier(2, timeout=PATIENCE)
+
+    def counted_launch(*arguments):
+        launched.append(threading.get_ident())
+        if len(launched) <= 2:
+            both_at_work.wait()
+        return launch(*arguments)
+
+    launch = pool.launch
+    monkeypatch.setattr(pool, "launch", counted_launch)
+    sweeps = ["--seed 0 1 --lr 0.1", "--seed 0 1 --lr 0.1 0.2", "--seed 0 1 --lr 0.2"]
+    with ThreadPoolExecutor(len(sweeps)) as threads:
+        statuses = list(threads.map(run_sweep, [f"{flags} --jobs 1 --quiet" for flags in sweeps]))
+    assert statuses == [0, 0, 0] and not capsys.readouterr().err
+    runs = [Run(path) for path in Path("runs/sweep").iterdir()]
+    assert len(launched) == 4 and len(set(launched)) > 1
+    assert sorted((run.config["lr"], run.config["seed"], run.status) for run in runs) == [
+        (lr, seed, "done") for lr in (0.1, 0.2) for seed in (0, 1)
+    ]
 
 
 def test_it_goes_past_diverged_and_failed_runs_and_then_resumes_the_failed(monkeypatch, capsys):

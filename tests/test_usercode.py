@@ -27,6 +27,23 @@ def test_an_edited_file_is_read_again(tmp_path):
         assert usercode.load(f"{tmp_path}/own.py:value")() == value
 
 
+def test_an_edited_neighbour_is_read_again(tmp_path):
+    (tmp_path / "own.py").write_text("from edited_neighbour import value")
+    for value in (1, 20):
+        (tmp_path / "edited_neighbour.py").write_text(f"value = {value}")
+        assert usercode.load(f"{tmp_path}/own.py:value") == value
+
+
+def test_each_project_gets_its_own_neighbour_of_one_name(tmp_path):
+    for project in ("first", "second"):
+        (tmp_path / project).mkdir()
+        (tmp_path / project / "common_name.py").write_text(f"PLACE = {project!r}")
+        for name in ("a", "b"):
+            (tmp_path / project / f"{name}.py").write_text("from common_name import PLACE")
+    for project, name in [("first", "a"), ("second", "a"), ("first", "b")]:
+        assert usercode.load(f"{tmp_path}/{project}/{name}.py:PLACE") == project
+
+
 def test_neighbours_come_before_installed_modules(tmp_path):
     for folder in ("installed", "project"):
         (tmp_path / folder).mkdir()

@@ -12,7 +12,8 @@ _USAGE = """usage: fedsim run [FLAGS]        (or: python run_sim.py [FLAGS])
 
   --algo NAME              A name from `fedsim list`, file.py:Class or package.module:Class (localsgd).
   --config FILE            A TOML file with these keys, a run's folder, or a shipped config; flags win.
-  --resume DIR             Go on with a run."""
+  --resume DIR             Go on with a run.
+  --allow-changed-code     With --resume: go on although your algorithm, model or data function was edited."""
 _SHORT = """The Overlap-Local-SGD authors' spellings work too: --size, --cp, --bs, --epoch, --NIID,
 --all_reduce, --warmup True, --model res, -p and --save."""
 

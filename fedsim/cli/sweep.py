@@ -1,6 +1,7 @@
 """`fedsim sweep`."""
 
 import os
+import signal
 import sys
 import threading
 from collections import Counter
@@ -9,16 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
+from fedsim import pinning
 from fedsim.cli import compare, flags
-from fedsim.complaints import complain
+from fedsim.complaints import complain, discard_output
 from fedsim.errors import BadInput, require
 from fedsim.fields import convert, flag, positive, types_of
 from fedsim.results.folder import RunFolder, check_name
 from fedsim.results.run import Run
 from fedsim.runtime.launch import stopped_by_signals
-from fedsim.settings.sources import Values, key_of, read_config, split_flags
-from fedsim.sweep import grid, plan, pool
-from fedsim.sweep.plan import Entry
+from fedsim.runtime.pulse import handling_signals
+from fedsim.settings.layers import merge, without_no
+from fedsim.settings.sources import Values, key_of, read_config, split_flags, wants_help
+from fedsim.sweep import grid, pool, preflight
+from fedsim.sweep.folder import Entry, SweepFolder
 
 _USAGE = """usage: fedsim sweep [FLAGS]
 
@@ -35,6 +39,8 @@ _AGAIN = "the same command goes on from here"
 
 @dataclass(frozen=True)
 class SweepSettings:
+    """The flags that are about the sweep as a whole."""
+
     out: str | None = None
     """The folder that holds the runs' folders (default: runs/NAME)."""
     name: str = "sweep"
@@ -55,85 +61,117 @@ class SweepSettings:
         return Path(os.path.expanduser(self.out)) if self.out else Path("runs", self.name)
 
     def say(self, text: str) -> None:
-        if not self.quiet:
-            with suppress(OSError):  # a closed pipe, as after `| head`, must not end the training
-                print(text, flush=True)
+        if self.quiet:
+            return
+        try:
+            print(text, flush=True)
+        except OSError:  # a closed pipe or terminal must not cost the runs under way
+            discard_output()
 
 
 def main(argv: list[str]) -> int:
-    given: Values = {key: words or [True] for key, words in split_flags(argv).items()}
-    if given.keys() & {"h", "help"}:
+    if wants_help(argv):
         print(f"{_USAGE}\n{flags.describe(SweepSettings)}")
         return 0
-    settings, points = _read(given)
-    entries = plan.locate(points, settings.folder)
-    due = [entry for entry in entries if entry.due]
-    _show_plan(settings, entries)
-    if due:
-        findings = plan.try_all([entry.point for entry in due])
-        jobs = min(settings.jobs or pool.side_by_side(points, findings), len(points))
-        settings.say(f"Checked. {len(due)} to run, {min(jobs, len(due))} at a time.")
-    if settings.dry_run:
-        return 0
-    if due:
-        with stopped_by_signals() as stop:
-            ended = _run(settings, due, jobs, stop)
-        entries = [ended.get(entry.folder, entry) for entry in entries]
-        if stop.is_set() and any(entry.due for entry in entries):
-            complain(f"interrupted ({_tally(entries)}); {_AGAIN}")
-            return 130
-    _summarise(settings, entries)
-    return int(any(entry.status != "done" for entry in entries))
+    settings, points = read(argv)
+    texts = {path: text for point in points for path, text in point.settings.code.texts.items()}
+    # The last run gets the code that the first got, whatever the user edits meanwhile.
+    with pinning.pinned(texts):
+        return _sweep(settings, points)
 
 
-def _read(given: Values) -> tuple[SweepSettings, list[grid.Point]]:
+def read(argv: list[str]) -> tuple[SweepSettings, list[grid.Point]]:
+    """The sweep's own settings, and its runs."""
+    given: Values = {key: words or [True] for key, words in split_flags(argv).items()}
     require("resume" not in given, "a sweep needs no --resume: give the same command again")
     spec = _take(given, {"config": str}).get("config")
     config = {key_of(key): value for key, value in read_config(spec).items()} if spec else {}
-    named: Values = {"name": Path(spec).absolute().stem} if spec else {}
-    own = types_of(SweepSettings)
-    from_config, from_flags = _take(config, own), _take(given, own)
+    named = {"name": Path(spec).absolute().stem} if spec else {}
+    from_config = _take(config, types_of(SweepSettings))
+    from_flags = _take(given, types_of(SweepSettings))
     if "name" in from_flags:
         from_config.pop("out", None)
-    settings = SweepSettings(**(named | from_config | from_flags))
+    settings = SweepSettings(**merge([named, from_config, from_flags]))
     return settings, grid.expand(grid.Source.read(given), grid.Source.read(config))
 
 
 def _take(values: Values, kinds: dict[str, type]) -> Values:
-    """Remove the values that are about the sweep as a whole, and return them."""
+    """Remove the values of these `kinds`, which take no lists, and return them."""
     taken = {}
-    for name in [name for name in values if name in kinds or kinds.get(name.removeprefix("no_")) is bool]:
-        key, value = name.removeprefix("no_"), values.pop(name)
-        first, *others = value if value and isinstance(value, list) else [value]
-        require(not others, f"a sweep has one {flag(key)}")
-        taken[key] = convert(key, kinds[key], first) if key == name else not convert(key, bool, first)
+    for name in list(values):
+        items = values[name] if values[name] and isinstance(values[name], list) else [values[name]]
+        key, value = without_no(name, items[0], kinds)
+        if key in kinds:
+            require(len(items) == 1, f"a sweep has one {flag(key)}")
+            taken[key] = convert(key, kinds[key], value)
+            del values[name]
     return taken
+
+
+def _sweep(settings: SweepSettings, points: list[grid.Point]) -> int:
+    folder = SweepFolder(settings.folder)
+    # There is no work to keep yet, but scratch folders must still go.
+    with handling_signals(signal.default_int_handler):
+        entries = folder.plan(points)
+        _show_plan(settings, entries)
+        due = [entry for entry in entries if entry.due]
+        findings = preflight.try_all([entry.point for entry in due]) if due else []
+    jobs = min(settings.jobs or pool.side_by_side(points, findings), len(points))
+    if due:
+        settings.say(f"Checked. {len(due)} to run, {min(jobs, len(due))} at a time.")
+    if settings.dry_run:
+        return 0
+    with stopped_by_signals() as stop:
+        ended = _run(settings, folder, due, jobs, stop)
+    entries = [ended.get(entry.point, entry) for entry in entries]
+    if stop.is_set() and any(entry.due for entry in entries):
+        complain(f"interrupted ({_tally(entries)}); {_AGAIN}")
+        return 130
+    _summarise(settings, entries)
+    return 0 if all(entry.status == "done" for entry in entries) else 1
 
 
 def _show_plan(settings: SweepSettings, entries: list[Entry]) -> None:
     settings.say(f"The plan for {settings.folder} ({_tally(entries)}):")
     width = max(len(entry.folder.name) for entry in entries)
     for entry in entries:
-        action = "run" if entry.status == "new" else f"{'resume' if entry.due else 'skip'} ({entry.status})"
-        settings.say(f"  {entry.folder.name:<{width}}  {action}")
+        settings.say(f"  {entry.folder.name:<{width}}  {_action(entry)}")
 
 
-def _run(settings: SweepSettings, due: list[Entry], jobs: int, stop: threading.Event) -> dict[Path, Entry]:
-    ended: dict[Path, Entry] = {}
+def _action(entry: Entry) -> str:
+    if entry.outdated:
+        return f"run ({entry.outdated.name} is not known to have this code and these samples)"
+    if entry.status == "new":
+        return "run"
+    if entry.status == "running":
+        return "wait (running in another process)"
+    return f"resume ({entry.status})" if entry.due else f"skip ({entry.status})"
+
+
+def _run(
+    settings: SweepSettings, folder: SweepFolder, due: list[Entry], jobs: int, stop: threading.Event
+) -> dict[grid.Point, Entry]:
+    ended: dict[grid.Point, Entry] = {}
     try:
-        for entry in pool.run_all(due, jobs, stop):
-            ended[entry.folder] = entry
-            head = f"[{len(ended)}/{len(due)}] {entry.point.label}:"
-            if entry.status == "done":
-                last = {key: column[-1] for key, column in Run(entry.folder).columns().items()}
-                settings.say(f"{head} test accuracy {last['test_acc']:.2f}% in {last['wall_s']:,.1f} s")
-            elif entry.status != "interrupted":
-                print(head, "failed: " * (entry.status == "failed") + entry.message, file=sys.stderr)
+        for entry in pool.Pool(folder, due, stop).run(jobs):
+            ended[entry.point] = entry
+            _report(settings, f"[{len(ended)}/{len(due)}] {entry.point.label}:", entry)
     except KeyboardInterrupt:
         # A second Ctrl-C does not wait for threads. Workers end with their parent, and checkpoints are whole.
         complain(f"interrupted; {_AGAIN}")
         os._exit(130)
     return ended
+
+
+def _report(settings: SweepSettings, head: str, entry: Entry) -> None:
+    """A line for a run that has ended. One that was interrupted is only counted."""
+    if entry.status == "done":
+        last = {key: column[-1] for key, column in Run(entry.folder).columns().items()}
+        settings.say(f"{head} test accuracy {last['test_acc']:.2f}% in {last['wall_s']:,.1f} s")
+    elif entry.status != "interrupted":
+        cause = f"failed: {entry.message}" if entry.status == "failed" else entry.message
+        with suppress(OSError):
+            print(head, cause, file=sys.stderr)
 
 
 def _summarise(settings: SweepSettings, entries: list[Entry]) -> None:

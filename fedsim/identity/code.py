@@ -37,7 +37,11 @@ def read_code(specs: Mapping[str, Any]) -> Code:
         if not usercode.is_reference(spec):
             continue
         with usercode.blamed(f"cannot read the code of {usercode.describe(spec)}"):
-            files, root = _trace_place(spec) if isinstance(spec, str) else _trace_object(spec)
+            if isinstance(spec, str):
+                files, root = _trace_place(spec)
+            else:
+                # A data function's variables show in its samples, and calling it may fill a cache among them.
+                files, root = _trace_object(spec, variables=key != "dataset")
         outlines = files.outlines()
         if outlines or not (isinstance(spec, str) or home_of(spec)):
             code.digests[key] = syntax.digest([root, outlines])
@@ -45,10 +49,10 @@ def read_code(specs: Mapping[str, Any]) -> Code:
     return code
 
 
-def _trace_object(value: Any) -> tuple[Files, str]:
+def _trace_object(value: Any, variables: bool) -> tuple[Files, str]:
     """The files that an object needs, and a text that stands for the rest of it."""
     files = Files()
-    digest = Objects(files).digest(value)
+    digest = Objects(files, variables).digest(value)
     # What is imported by name has the digest of its place, by which config.toml names it.
     return files, fold(value.__qualname__) if home_of(value) else digest
 

@@ -6,6 +6,7 @@ value. The pickle itself will not do, for it holds line numbers, paths and the o
 
 import dis
 import hashlib
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,8 +45,10 @@ def home_of(value: Any) -> ModuleType | None:
 class Objects:
     """Walks objects and all that they refer to. What they import from the user's files goes to `files`."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, variables: bool = True) -> None:
+        """Without `variables`, the outer names that a function reads count only if they hold code."""
         self._files = files
+        self._variables = variables
         # Each object is held, so that no other can take its id.
         self._seen: dict[int, tuple[Any, str]] = {}
 
@@ -97,33 +100,27 @@ class Objects:
         return [module.__name__, name]
 
     def _function_parts(self, function: FunctionType) -> list[Any]:
-        cells = []
-        for cell in function.__closure__ or ():
+        code = function.__code__
+        outer = {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # its variable is not yet assigned
-                cells.append(cell.cell_contents)
-        filename = function.__code__.co_filename
-        if not filename.startswith("<") and not usercode.is_users(filename):
+                outer[name] = cell.cell_contents
+        if not code.co_filename.startswith("<") and not usercode.is_users(code.co_filename):
             # A library's wrapper, as from a decorator, counts by what it wraps.
-            return [function.__code__.co_name, cells]
-        used = {}
+            return [code.co_name, outer]
         module = ""
-        for instruction in _instructions(function.__code__):
+        for instruction in _instructions(code):
             name = instruction.argval
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__:
-                used[name] = function.__globals__[name]
+                outer[f"global {name}"] = function.__globals__[name]
             elif instruction.opname == "IMPORT_NAME":
                 module = name
                 self._files.add_module(module, [EVERYTHING])
             elif instruction.opname == "IMPORT_FROM":
                 self._files.add_module(module, [name])
-        return [
-            function.__code__,
-            function.__defaults__,
-            function.__kwdefaults__,
-            vars(function),
-            cells,
-            used,
-        ]
+        if not self._variables:
+            outer = {name: each for name, each in outer.items() if callable(each) or inspect.ismodule(each)}
+        return [code, function.__defaults__, function.__kwdefaults__, vars(function), outer]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

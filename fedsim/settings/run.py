@@ -3,6 +3,7 @@
 import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 from fedsim import usercode
@@ -25,7 +26,8 @@ from fedsim.settings.groups import (
     RoundSettings,
     TrackerSettings,
 )
-from fedsim.settings.sources import SHORT, SWITCHES, Values, read_config, spell_out
+from fedsim.settings.layers import RIVALS, merge, settle_rivals, without_no
+from fedsim.settings.sources import SHORT, SWITCHES, Values, key_of, read_config, spell_out
 from fedsim.settings.stages import StageSettings
 
 DEFAULT_ALGORITHM = "localsgd"
@@ -43,17 +45,17 @@ GROUPS: dict[str, type] = {
     "trackers": TrackerSettings,
 }
 TYPES = {name: kind for group in GROUPS.values() for name, kind in types_of(group).items()}
-# Giving one of a pair displaces the other's value from any weaker source.
-RIVALS = (("tau", "local_epochs"), ("epochs", "rounds"), ("dp_noise", "dp_epsilon"))
+_DEFAULT_CLIENTS = 4
+_ADAMW_LR = 1e-3
 _OPTIONAL = {field.name for group in GROUPS.values() for field in fields(group) if field.default is None}
 # Other simulators' names, which are too unlike fedsim's for the nearest spelling to help.
 _ELSEWHERE = {"algorithm": "algo", "strategy": "algo", "learning_rate": "lr", "local_steps": "tau"}
-_RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "help"}
+_RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "allow_changed_code", "help"}
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """Each component is handed its own group of these, never the whole."""
+    """One run's algorithm with its own flags, and every other setting in its group, all checked."""
 
     code: Code
     """Empty until `with_code`. As the first field, it is unpickled before any of the user's objects."""
@@ -100,54 +102,55 @@ class RunSettings:
             if value is not None and key not in ("out", "name", "quiet")
         }
 
+    def differences(self, stored: Values) -> set[str]:
+        """The keys in which a stored run's config differs from these settings."""
+        now = self._comparable
+        keys = now.keys() | stored.keys()
+        return {key for key in keys if now.get(key) != stored.get(key, self._implied.get(key))}
+
+    @cached_property
+    def _comparable(self) -> Values:
+        return self.flat()
+
+    @cached_property
+    def _implied(self) -> Values:
+        """What a config means by lacking a key: it is older than the setting, whose default then held."""
+        groups = [*GROUPS.values(), type(self.algorithm)]
+        rivals = {key for pair in RIVALS for key in pair}
+        return {
+            field.name: field.default
+            for group in groups
+            for field in fields(group)
+            if field.name not in rivals
+        }
+
 
 def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> RunSettings:
-    """Check and combine what the user gave, the `config` that it names, and a run's `stored` one."""
-    top = spell_out(given)
-    config = convert("config", str, top.pop("config", None))
-    base = spell_out(read_config(config)) if config else {}
-    for key, value in (base | top).items():
-        require(
-            not isinstance(value, list | dict),
-            f"{flag(key)} has several values, or is a table; a run takes one value for each key, "
-            "and `fedsim sweep` takes lists",
-        )
-    if stored:
-        top, base = _merge([base, top]), dict(stored)
-    algo, algorithm = algorithms.find(_choose_algorithm(top, base))
-    own = types_of(algorithm)
-    for name in own.keys() & _RESERVED:
-        raise BadInput(f"{algorithm.__name__}.{name} has the name of fedsim's own {flag(name)}; rename it")
-    for name in own:
-        require(name == name.lower(), f"{algorithm.__name__}.{name} is a flag; spell it in lower case")
+    """Check and combine the sources of a run's settings.
 
+    From the weakest, they are: the defaults, the algorithm's defaults, the config that `given` names, and
+    `given`. For a run that goes on, its `stored` config takes the place of the algorithm's defaults.
+    """
+    layers = _read_layers(given)
+    if stored:
+        layers.insert(0, dict(stored))
+    algo, algorithm = algorithms.find(_take_algorithm(layers))
     label = usercode.describe(algo).rpartition(":")[2]
-    for key in (base | top).keys() - {*TYPES, *own, *typing.get_type_hints(algorithm)}:
-        require(
-            not isinstance(value := getattr(algorithm, key, None), int | float | str),
-            f"{label}.{key} is not a flag; annotate it, as in `{key}: {type(value).__name__} = {value!r}`",
-        )
-    chosen = _merge([_check(layer, own, label) for layer in (base, top)])
-    defaults = _defaults(algorithm, label)
-    if chosen.get("optimizer") not in (None, defaults.get("optimizer", OptimizerSettings.optimizer)):
-        # The algorithm's rate was chosen for its own optimizer.
-        defaults.pop("lr", None)
-    if (defaults | chosen).get("optimizer") == "adamw":
-        defaults.setdefault("lr", 1e-3)
-    if chosen.get("dp_clip"):
-        defaults["weighting"] = "uniform"
-    natural = str(chosen.get("partition", "")).strip().lower() == "natural"
-    values = _merge([{"clients": None if natural else 4}, defaults, chosen])
+    _check_own_flags(algorithm)
+    chosen = settle_rivals(merge(_checked(layer, algorithm, label) for layer in layers))
+    # An algorithm's defaults may have changed since the run was stored.
+    defaults = {} if stored else _defaults(algorithm, label, chosen)
+    values = settle_rivals(merge([defaults, chosen]))
     values["model"] = catalog.resolve(values.get("model", ModelSettings.model))
 
-    for field in fields(algorithm):
-        values.setdefault(field.name, field.default)
-        require(values[field.name] is not MISSING, f"{label} needs {flag(field.name)}")
+    own = {field.name: values.get(field.name, field.default) for field in fields(algorithm)}
+    for key, value in own.items():
+        require(value is not MISSING, f"{label} needs {flag(key)}")
     groups = {
-        name: group(**{key: values[key] for key in types_of(group) if key in values})
+        name: group(**{field.name: values[field.name] for field in fields(group) if field.name in values})
         for name, group in GROUPS.items()
     }
-    settings = RunSettings(Code(), algo, {key: values[key] for key in own}, tuple(chosen), **groups)
+    settings = RunSettings(code=Code(), algo=algo, algorithm_values=own, explicit=tuple(chosen), **groups)
     check_combination(settings)
     return settings
 
@@ -182,61 +185,91 @@ def check_combination(settings: RunSettings) -> None:
     settings.stages.check_against(algorithm, name, rounds.weighting)
 
 
-def _choose_algorithm(top: Values, base: Values) -> Any:
-    """Take `algo` out of both sources. A config's algorithm that is replaced takes its own keys along."""
-    replaced, spec = base.pop("algo", None), top.pop("algo", None)
-    for value in (replaced, spec):
-        require(value is None or isinstance(value, str | type), "--algo takes a name, a file or a class")
-    if replaced and spec:
-        for key in list(base):
-            foreign = key not in TYPES and key not in types_of(algorithms.find(spec)[1])
-            if foreign and key in types_of(algorithms.find(replaced)[1]):
-                del base[key]
-    return spec or replaced or DEFAULT_ALGORITHM
+def _read_layers(given: Mapping[str, Any]) -> list[Values]:
+    """The config's values and the given ones, under their full names."""
+    flags = spell_out(given)
+    path = convert("config", str, flags.pop("config", None))
+    config = spell_out(read_config(path)) if path else {}
+    for key, value in (config | flags).items():
+        require(
+            not isinstance(value, list | dict),
+            f"{flag(key)} has several values, or is a table; a run takes one value for each key, "
+            "and `fedsim sweep` takes lists",
+        )
+    return [config, flags]
 
 
-def _defaults(algorithm: type[Algorithm], label: str) -> Values:
-    own, layers = types_of(algorithm), algorithms.defaults_of(algorithm)
+def _take_algorithm(layers: list[Values]) -> Any:
+    """Take `algo` out of every layer, and return the strongest."""
+    specs = [layer.pop("algo", None) for layer in layers]
+    for spec in specs:
+        require(spec is None or isinstance(spec, str | type), "--algo takes a name, a file or a class")
+    winner = next(filter(None, reversed(specs)), DEFAULT_ALGORITHM)
+    known = TYPES.keys() | _own_types(winner).keys()
+    for layer, spec in zip(layers, specs, strict=True):
+        # An algorithm that is replaced takes its own keys along.
+        for key in layer.keys() - known:
+            if spec and key in _own_types(spec):
+                del layer[key]
+    return winner
+
+
+def _own_types(spec: Any) -> dict[str, Any]:
+    return types_of(algorithms.find(spec)[1])
+
+
+def _check_own_flags(algorithm: type[Algorithm]) -> None:
+    for name in types_of(algorithm):
+        place = f"{algorithm.__name__}.{name}"
+        require(name not in _RESERVED, f"{place} has the name of fedsim's own {flag(name)}; rename it")
+        require(name == name.lower(), f"{place} is a flag; spell it in lower case")
+
+
+def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
+    """The defaults that depend on the algorithm, or on what the user has `chosen`."""
     try:
-        return _merge([_check(spell_out(layer), own, label) for layer in layers])
+        layers = [_checked(spell_out(layer), algorithm, label) for layer in algorithms.defaults_of(algorithm)]
+        defaults = settle_rivals(merge(layers))
     except BadInput as error:
         raise BadInput(f"{label}.defaults: {error}") from None
+    usual_optimizer = defaults.get("optimizer", OptimizerSettings.optimizer)
+    optimizer = chosen.get("optimizer", usual_optimizer)
+    if optimizer != usual_optimizer:
+        # The algorithm's rate was chosen for its own optimizer.
+        defaults.pop("lr", None)
+    if optimizer == "adamw":
+        defaults.setdefault("lr", _ADAMW_LR)
+    if chosen.get("dp_clip"):
+        defaults["weighting"] = "uniform"
+    if str(chosen.get("partition")).strip().lower() != "natural":
+        defaults.setdefault("clients", _DEFAULT_CLIENTS)
+    return defaults
 
 
-def _check(layer: Values, own: dict[str, Any], label: str) -> Values:
-    """One source's values under their fields' names and types."""
-    kinds = TYPES | own
+def _checked(layer: Values, algorithm: type[Algorithm], label: str) -> Values:
+    """One layer's values under their fields' names and types."""
+    kinds = TYPES | types_of(algorithm)
     checked = {}
-    for key, value in layer.items():
-        if key not in kinds and kinds.get(key.removeprefix("no_")) is bool:
-            key, value = key.removeprefix("no_"), not convert(key, bool, value)
+    for name, given in layer.items():
+        key, value = without_no(name, given, kinds)
         if key not in kinds:
-            _refuse_foreign(key, label)
-            key = choose("setting", flag(key), map(flag, kinds))[2:].replace("-", "_")
-        if value is None and key not in _OPTIONAL:
-            continue
-        is_function = key in ("model", "dataset") and callable(value)
-        checked[key] = value if is_function else convert(key, kinds[key], value)
+            _refuse_misplaced(key, algorithm, label)
+            key = key_of(choose("setting", flag(key), map(flag, kinds)))
+        if key in ("model", "dataset") and callable(value):
+            checked[key] = value
+        elif value is not None or key in _OPTIONAL:
+            checked[key] = convert(key, kinds[key], value)
     return checked
 
 
-def _refuse_foreign(key: str, label: str) -> None:
+def _refuse_misplaced(key: str, algorithm: type[Algorithm], label: str) -> None:
+    """Refuse an unknown key for which there is better advice than the nearest spelling."""
+    value = getattr(algorithm, key, None)
+    if isinstance(value, int | float | str) and key not in typing.get_type_hints(algorithm):
+        example = f"{key}: {type(value).__name__} = {value!r}"
+        raise BadInput(f"{label}.{key} is not a flag; annotate it, as in `{example}`")
     if key in _ELSEWHERE:
         raise BadInput(f"unknown setting {flag(key)!r}. Did you mean {flag(_ELSEWHERE[key])}?")
     owners = [name for name in algorithms.shipped() if key in algorithms.flags_of(name)]
     hint = " For a Dirichlet split use --partition dirichlet:ALPHA." if key == "alpha" else ""
     require(not owners, f"{flag(key)} belongs to {', '.join(owners)}, not to {label}.{hint}")
-
-
-def _merge(layers: list[Values]) -> Values:
-    merged: Values = {}
-    for layer in layers:
-        merged |= layer
-        for pair in RIVALS:
-            given = [key for key in pair if layer.get(key) is not None]
-            require(len(given) < 2, f"give {flag(pair[0])} or {flag(pair[1])}, not both")
-            if given:
-                merged |= {key: None for key in pair if key not in given}
-            elif all(merged.get(key) is None for key in pair):
-                merged = {key: value for key, value in merged.items() if key not in pair}
-    return merged

@@ -30,12 +30,21 @@ def key_of(name: str) -> str:
     return name.strip().lstrip("-").lower().replace("-", "_")
 
 
+def wants_help(argv: list[str]) -> bool:
+    return any(_is_flag(word) and key_of(word) in ("h", "help") for word in argv)
+
+
+def _is_flag(word: str) -> bool:
+    """A negative number is a value."""
+    return word.startswith("--") or (word[:1] == "-" and word[1:2].isalpha() and word != "-inf")
+
+
 def split_flags(argv: list[str]) -> dict[str, list[Typed]]:
     """Each flag with the words that follow it. A flag that is repeated keeps its last words."""
     found: dict[str, list[Typed]] = {}
     words: list[Typed] | None = None
     for word in argv:
-        if word.startswith("--") or (word[:1] == "-" and word[1:2].isalpha() and word != "-inf"):
+        if _is_flag(word):
             name, equals, value = word.partition("=")
             found.pop(key_of(name), None)
             words = found[key_of(name)] = [Typed(value)] if equals else []

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,24 @@ from typing import Any
 from fedsim import usercode
 from fedsim.errors import BadInput, require
 from fedsim.fields import Typed, flag, types_of
+from fedsim.identity.code import Code
 from fedsim.names import fold
 from fedsim.results.grouping import show
 from fedsim.settings import algorithms
-from fedsim.settings.run import DEFAULT_ALGORITHM, RIVALS, TYPES, RunSettings, resolve
+from fedsim.settings.layers import merge, without_no
+from fedsim.settings.run import DEFAULT_ALGORITHM, TYPES, RunSettings, resolve
 from fedsim.settings.sources import SWITCHES, Values, key_of, spell_out
 
 MAX_RUNS = 10_000
 Lists = dict[str, list[Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Point:
     """One run of a sweep."""
 
     given: Values
+    """Its one value from each list."""
     settings: RunSettings
     swept: Values
     """Its values of the settings that have several."""
@@ -52,22 +55,31 @@ class Source:
             owner, _, key = name.rpartition(".")
             if isinstance(value, dict):
                 tables.setdefault(fold(name), {}).update(value)
+            elif owner:
+                tables.setdefault(fold(owner), {})[key] = value
             else:
-                (tables.setdefault(fold(owner), {}) if owner else general)[key] = value
+                general[key] = value
         for name, table in tables.items():
             require("algo" not in table, f"the values for {name} cannot choose an algorithm")
         return cls(_lists(general), {name: _lists(table) for name, table in tables.items()})
 
-    def layers(self, algo: str, rivals: list[str]) -> list[Lists]:
-        """What applies to `algo`, the weaker first. The flags of its `rivals` alone are left out."""
+    def layers(self, algo: str, all_algos: list[str]) -> list[Lists]:
+        """What applies to `algo`, the weaker first. The other algorithms' own flags are left out."""
         for name in self.tables:
             require(
-                any(name in _names(rival) for rival in rivals),
+                any(name in _names(each) for each in all_algos),
                 f"there are values for {name}, which is not among the sweep's algorithms; add it to --algo",
             )
-        theirs = {key for rival in rivals for key in _flags(rival)} - _flags(algo)
-        general = {key: values for key, values in self.general.items() if key not in theirs}
-        return [general, *(table for name, table in self.tables.items() if name in _names(algo))]
+        everyones = {key: kind for each in all_algos for key, kind in _own_flags(each).items()}
+        own = _own_flags(algo)
+        kinds = TYPES | everyones | own
+        general = {
+            key: values
+            for key, values in _without_no(self.general, kinds).items()
+            if key in own or key not in everyones
+        }
+        tables = [_without_no(table, kinds) for name, table in self.tables.items() if name in _names(algo)]
+        return [general, *tables]
 
 
 def expand(flags: Source, config: Source) -> list[Point]:
@@ -76,29 +88,44 @@ def expand(flags: Source, config: Source) -> list[Point]:
     algos = flags.general.get("algo") or in_config or [DEFAULT_ALGORITHM]
     require(all(isinstance(algo, str) for algo in [*algos, *in_config]), "--algo takes names or files")
     grids = [
-        _merge([*config.layers(algo, [*algos, *in_config]), *flags.layers(algo, algos), {"algo": [algo]}])
+        merge([*config.layers(algo, [*algos, *in_config]), *flags.layers(algo, algos), {"algo": [algo]}])
         for algo in algos
     ]
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
     require(count <= MAX_RUNS, f"these lists make {count:,} runs, and a sweep is limited to {MAX_RUNS:,}")
     points: dict[frozenset[Any], Point] = {}
-    for point in (point for grid in grids for point in _points(grid)):
-        # Two spellings of one value, such as 0.1 and 1e-1, make one run.
-        points.setdefault(frozenset(point.settings.flat().items()), point)
-    return sorted(points.values(), key=lambda point: point.settings.rounds.seed)
+    for grid in grids:
+        for point in _points(grid):
+            # Two spellings of one value, such as 0.1 and 1e-1, make one run.
+            points.setdefault(frozenset(point.settings.flat().items()), point)
+    return sorted(_with_code(list(points.values())), key=lambda point: point.settings.rounds.seed)
 
 
 def _points(grid: Lists) -> Iterator[Point]:
-    keys = sorted((key for key in grid if len(grid[key]) > 1), key=lambda key: key == "seed")
+    swept = [key for key, values in grid.items() if len(values) > 1]
+    # A label ends with the seed.
+    swept.sort(key=lambda key: key == "seed")
     for values in product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
         given = {key: value for key, value in chosen.items() if value is not None}
         try:
             settings = resolve(given)
         except BadInput as error:
-            raise BadInput(f"{_label(given['algo'], {key: chosen[key] for key in keys})}: {error}") from error
+            label = _label(given["algo"], {key: chosen[key] for key in swept})
+            raise BadInput(f"{label}: {error}") from error
         flat = settings.flat()
-        yield Point(given, settings, {key: flat.get(key, chosen[key]) for key in keys})
+        yield Point(given, settings, {key: flat.get(key, chosen[key]) for key in swept})
+
+
+def _with_code(points: list[Point]) -> Iterator[Point]:
+    """The points with the user's code, which is read once for all that share it."""
+    codes: dict[tuple[str, str, str], Code] = {}
+    for point in points:
+        settings = point.settings
+        places = (settings.algo, settings.model.model, settings.data.dataset)
+        if places not in codes:
+            codes[places] = settings.with_code().code
+        yield replace(point, settings=replace(settings, code=codes[places]))
 
 
 def _label(algo: str, swept: Values) -> str:
@@ -108,6 +135,7 @@ def _label(algo: str, swept: Values) -> str:
 
 
 def _lists(values: Mapping[str, Any]) -> Lists:
+    """The values of each setting as a list, under the setting's full name."""
     lists: Lists = {}
     for name, value in values.items():
         items = _items(key_of(name), value if isinstance(value, list) else [value])
@@ -123,14 +151,22 @@ def _lists(values: Mapping[str, Any]) -> Lists:
 
 def _items(key: str, values: list[Any]) -> list[Any]:
     """A schedule is made of several numbers and a network has a comma. Elsewhere a typed comma separates."""
-    if key == "schedule":
-        runs = groupby(values, lambda value: bool(re.fullmatch(r"[\d.][\d.e+-]*", str(value))))
-        return [item for numbers, run in runs for item in ([list(run)] if numbers else run)]
     items: list[Any] = []
+    if key == "schedule":
+        for are_numbers, group in groupby(values, _is_number):
+            neighbours = list(group)
+            items += [neighbours] if are_numbers else neighbours
+        return items
     for value in values:
-        separable = isinstance(value, Typed) and key != "network"
-        items += [Typed(part) for part in value.split(",") if part] if separable else [value]
+        if isinstance(value, Typed) and key != "network":
+            items += [Typed(part) for part in value.split(",") if part]
+        else:
+            items.append(value)
     return items
+
+
+def _is_number(value: Any) -> bool:
+    return bool(re.fullmatch(r"[\d.][\d.e+-]*", str(value)))
 
 
 def _or_none(key: str, value: Any) -> Any:
@@ -138,17 +174,17 @@ def _or_none(key: str, value: Any) -> Any:
     return None if key in TYPES and str(value).lower() == "none" else value
 
 
-def _merge(layers: list[Lists]) -> Lists:
-    merged: Lists = {}
-    for layer in layers:
-        displaced = {key for pair in RIVALS if layer.keys() & pair for key in pair}
-        displaced |= {spelling for key in layer for spelling in (key, f"no_{key}", key.removeprefix("no_"))}
-        merged = {key: values for key, values in merged.items() if key not in displaced} | layer
-    return merged
+def _without_no(lists: Lists, kinds: Mapping[str, Any]) -> Lists:
+    plain: Lists = {}
+    for name, values in lists.items():
+        pairs = [without_no(name, value, kinds) for value in values]
+        key = pairs[0][0]
+        plain[key] = [value for _, value in pairs]
+    return plain
 
 
-def _flags(algo: str) -> set[str]:
-    return {spelling for key in types_of(algorithms.find(algo)[1]) for spelling in (key, f"no_{key}")}
+def _own_flags(algo: str) -> dict[str, Any]:
+    return types_of(algorithms.find(algo)[1])
 
 
 def _names(algo: str) -> set[str]:

@@ -1,8 +1,8 @@
 """Runs side by side, each on its share of the machine. A thread only watches its run's processes."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from queue import SimpleQueue
 
@@ -12,8 +12,11 @@ from fedsim.runtime import machine
 from fedsim.runtime.job import Findings
 from fedsim.runtime.launch import launch
 from fedsim.runtime.placement import Share
+from fedsim.sweep.folder import Entry, SweepFolder
 from fedsim.sweep.grid import Point
-from fedsim.sweep.plan import Entry
+
+_PAUSE = 0.2
+"""Seconds to wait after finding that another process has a run."""
 
 
 def side_by_side(points: list[Point], findings: list[Findings]) -> int:
@@ -24,40 +27,71 @@ def side_by_side(points: list[Point], findings: list[Findings]) -> int:
     return max(1, min(len(points), room // workers))
 
 
-def run_all(entries: list[Entry], jobs: int, stop: threading.Event) -> Iterator[Entry]:
-    """Each entry with its new status, as it ends. After `stop`, no further run starts."""
-    free: SimpleQueue[Share] = SimpleQueue()
-    for index in range(jobs):
-        free.put(Share(index, jobs))
+class Pool:
+    """A queue of runs, and a thread for each share of the machine that takes the next from it.
 
-    def on_a_share(entry: Entry) -> Entry | None:
-        share = free.get()
+    A run that another process has goes to the back of the queue. By its next turn it may be done, or be
+    this sweep's to resume.
+    """
+
+    def __init__(self, folder: SweepFolder, entries: list[Entry], stop: threading.Event) -> None:
+        """After `stop`, the runs under way save a checkpoint and no other starts."""
+        self._folder = folder
+        self._waiting = deque(entries)
+        self._stop = stop
+        # Each thread's last word is None.
+        self._ended: SimpleQueue[Entry | None] = SimpleQueue()
+
+    def run(self, jobs: int) -> Iterator[Entry]:
+        """Each entry with its new status, as it ends."""
+        for index in range(jobs):
+            threading.Thread(target=self._work, args=[Share(index, jobs)]).start()
         try:
-            return None if stop.is_set() else _run(entry, share, stop)
+            for _ in range(jobs):
+                yield from iter(self._ended.get, None)
+        except BaseException:
+            # Nobody is listening any more, so the runs must not go on unseen.
+            self._stop.set()
+            raise
+
+    def _work(self, share: Share) -> None:
+        try:
+            while not self._stop.is_set():
+                try:
+                    planned = self._waiting.popleft()
+                except IndexError:
+                    return
+                ended = self._attempt(planned, share)
+                if ended:
+                    self._ended.put(ended)
+                else:
+                    self._waiting.append(planned)
+                    self._stop.wait(_PAUSE)
         finally:
-            free.put(share)
+            self._ended.put(None)
 
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        for future in as_completed([pool.submit(on_a_share, entry) for entry in entries]):
-            if ended := future.result():
-                yield ended
-    except BaseException:
-        # Nobody is listening any more, so the runs must not go on unseen.
-        stop.set()
-        raise
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    def _attempt(self, planned: Entry, share: Share) -> Entry | None:
+        """The entry as its run has ended, or None if it has to wait."""
+        try:
+            with self._folder.claim(planned) as entry:
+                if entry is None or entry.status == "running":
+                    return None
+                return self._launch(entry, share) if entry.due else entry
+        except KeyboardInterrupt:  # stopped before it had touched its folder
+            return None
+        except (BadInput, RunFailed) as error:
+            return replace(planned, status="failed", message=str(error))
+        except Exception as error:
+            return replace(planned, status="failed", message=usercode.explain(error))
 
-
-def _run(entry: Entry, share: Share, stop: threading.Event) -> Entry | None:
-    where = {"out" if entry.status == "new" else "resume": entry.folder, "quiet": True}
-    try:
-        outcome = launch(entry.point.given | where, share, stop)
-    except KeyboardInterrupt:  # stopped before it had touched its folder
-        return None
-    except (BadInput, RunFailed) as error:
-        return replace(entry, status="failed", message=str(error))
-    except Exception as error:
-        return replace(entry, status="failed", message=usercode.explain(error))
-    return replace(entry, status=outcome.status, message=outcome.message)
+    def _launch(self, entry: Entry, share: Share) -> Entry | None:
+        place = "out" if entry.status == "new" else "resume"
+        try:
+            outcome = launch(entry.point.given | {place: entry.folder, "quiet": True}, share, self._stop)
+        except BadInput:
+            # `fedsim run --resume` takes no part in the sweeps' claims, and may have got there first.
+            now = self._folder.look_up(entry.point)
+            if now and now.status in ("running", "done"):
+                return None
+            raise
+        return replace(entry, status=outcome.status, message=outcome.message)

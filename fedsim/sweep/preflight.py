@@ -1,0 +1,37 @@
+"""Trying every run of a sweep out before any starts, so that bad input does not surface hours later."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fedsim.errors import BadInput, RunFailed
+from fedsim.runtime import children, machine, supervise
+from fedsim.runtime.job import Findings, set_up
+from fedsim.runtime.launch import scratch_folder
+from fedsim.runtime.placement import Share
+from fedsim.sweep.grid import Point
+
+_NEVER_REFUSED = ("seed", "dp_seed", "lr")
+
+
+def try_all(points: list[Point]) -> list[Findings]:
+    """Put the runs through the trial that precedes each. One stands for all of its seeds and rates."""
+    children.warm_up()
+    kinds: dict[frozenset[tuple[str, object]], Point] = {}
+    for point in points:
+        kind = frozenset(item for item in point.settings.flat().items() if item[0] not in _NEVER_REFUSED)
+        kinds.setdefault(kind, point)
+    stop = threading.Event()
+    with ThreadPoolExecutor(machine.cores()) as pool:
+        try:
+            return list(pool.map(partial(_try, stop=stop), kinds.values()))
+        finally:
+            stop.set()
+
+
+def _try(point: Point, stop: threading.Event) -> Findings:
+    with scratch_folder() as scratch:
+        try:
+            return supervise.run_trial(set_up(point.settings, scratch), Share(), scratch, stop)
+        except (BadInput, RunFailed) as error:
+            raise type(error)(f"{point.label}: {error}") from error
