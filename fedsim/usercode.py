@@ -4,6 +4,7 @@ import importlib
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 import types
 import zlib
@@ -31,6 +32,8 @@ class _Neighbour(NamedTuple):
 
 
 _neighbours: dict[str, _Neighbour] = {}
+# A sweep loads files from several threads, and none may get a module that is half run.
+_LOADING = threading.RLock()
 
 
 def is_reference(spec: object) -> bool:
@@ -86,24 +89,28 @@ def load_file(path: Path) -> types.ModuleType:
     path = path.expanduser().resolve()
     text = read_file(path)
     name = f"{_LOADED}{zlib.crc32(bytes(path) + text):08x}"
-    _forget_edited_neighbours()
-    if name not in sys.modules:
-        # The file's neighbours come first, as when it runs as a script: datasets.py may be its own.
-        folder = str(path.parent)
-        sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
-        _forget_namesakes(path.parent)
-        module = types.ModuleType(name)
-        module.__file__ = str(path)
-        sys.modules[name] = module
-        before = set(sys.modules)
-        try:
-            exec(compile(text, str(path), "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            _note_neighbours(sys.modules.keys() - before, path.parent)
-    return sys.modules[name]
+    with _LOADING:
+        _forget_edited_neighbours()
+        return sys.modules.get(name) or _run_file(name, path, text)
+
+
+def _run_file(name: str, path: Path, text: bytes) -> types.ModuleType:
+    # The file's neighbours come first, as when it runs as a script: datasets.py may be its own.
+    folder = str(path.parent)
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
+    _forget_namesakes(path.parent)
+    module = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.modules[name] = module
+    before = set(sys.modules)
+    try:
+        exec(compile(text, str(path), "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        _note_neighbours(set(sys.modules) - before, path.parent)
+    return module
 
 
 def _note_neighbours(imported: set[str], folder: Path) -> None:
@@ -120,7 +127,7 @@ def _forget_edited_neighbours() -> None:
     with suppress(OSError):
         if all(pinning.read(each.path) == each.text for each in _neighbours.values()):
             return
-    for name in [*_neighbours, *(name for name in sys.modules if name.startswith(_LOADED))]:
+    for name in [*_neighbours, *(name for name in list(sys.modules) if name.startswith(_LOADED))]:
         sys.modules.pop(name, None)
     _neighbours.clear()
 

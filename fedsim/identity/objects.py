@@ -95,7 +95,7 @@ class Objects:
             self._files.add_file(Path(file), [name.partition(".")[0]])
         if name == EVERYTHING and usercode.is_users(file):
             # A package brings along those of its modules that have been imported.
-            for other in [each for each in sys.modules if each.startswith(f"{module.__name__}.")]:
+            for other in [each for each in list(sys.modules) if each.startswith(f"{module.__name__}.")]:
                 self._files.add_module(other, [EVERYTHING])
         return [module.__name__, name]
 
