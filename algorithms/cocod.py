@@ -12,6 +12,7 @@ class CoCoD(Algorithm):
 
     Shen et al., "Faster distributed deep net training: computation and communication decoupled
     stochastic gradient descent" (2019).
+    https://arxiv.org/abs/1906.12043
     """
 
     overlap: ClassVar[bool] = True

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim.algorithm import Algorithm, Clients, Defaults, Message, Server
-from fedsim.errors import require
+from fedsim.algorithm import Algorithm, Clients, Defaults, Message, Server, bounded
 
 
 @dataclass(frozen=True)
@@ -12,18 +11,15 @@ class DiLoCo(Algorithm):
         u <- outer_momentum * u + D;  z <- z + outer_lr * (D + outer_momentum * u)
 
     Douillard et al., "DiLoCo: distributed low-communication training of language models" (2023).
+    https://arxiv.org/abs/2311.08105
     """
 
     defaults: ClassVar[Defaults] = {"optimizer": "adamw", "lr": 1e-3}
 
-    outer_lr: float = 0.7
+    outer_lr: float = bounded(0.7, above=0)
     """The rate of the outer step."""
-    outer_momentum: float = 0.9
+    outer_momentum: float = bounded(0.9, at_least=0, below=1)
     """The Nesterov momentum of the outer step."""
-
-    def validate(self, clients: int) -> None:
-        require(self.outer_lr > 0, "--outer-lr must be above 0")
-        require(0 <= self.outer_momentum < 1, "--outer-momentum must be at least 0 and below 1")
 
     def init(self, clients: Clients, server: Server) -> None:
         server.state["u"] = server.zeros()

@@ -12,6 +12,7 @@ class EASGD(Algorithm):
         e_i = alpha * (x_i - z);  x_i <- x_i - e_i;  z <- z + sum e_i
 
     Zhang, Choromanska and LeCun, "Deep learning with elastic averaging SGD" (2015).
+    https://arxiv.org/abs/1412.6651
     """
 
     overlap: ClassVar[bool] = True
@@ -29,7 +30,8 @@ class EASGD(Algorithm):
         )
 
     def send(self, clients: Clients, server: Server) -> Message:
-        pull = (clients.x - server.x).mul_(self.alpha or 0.9 / server.clients)
+        alpha = 0.9 / server.clients if self.alpha is None else self.alpha
+        pull = (clients.x - server.x).mul_(alpha)
         clients.x -= pull
         return {"pull": pull}
 

@@ -16,6 +16,7 @@ class FedAdagrad(FedAdam):
         v <- v + D^2;  x <- x + server_lr * D / (sqrt(v) + eps)
 
     Reddi et al., "Adaptive federated optimization" (2021).
+    https://arxiv.org/abs/2003.00295
     """
 
     server_lr: float = 0.1

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim.algorithm import Algorithm, Defaults, Message, Server
-from fedsim.errors import require
+from fedsim.algorithm import Algorithm, Defaults, Message, Server, bounded
 
 
 @dataclass(frozen=True)
@@ -12,15 +11,13 @@ class FedAvg(Algorithm):
         x <- x + server_lr * D        (D is the weighted mean of x_i - x)
 
     McMahan et al., "Communication-efficient learning of deep networks from decentralized data" (2017).
+    https://arxiv.org/abs/1602.05629
     """
 
     defaults: ClassVar[Defaults] = {"weighting": "samples", "keep_momentum": False, "topology": "server"}
 
-    server_lr: float = 1.0
+    server_lr: float = bounded(1.0, above=0)
     """The rate of the server's step."""
-
-    def validate(self, clients: int) -> None:
-        require(self.server_lr > 0, f"--server-lr must be above 0, not {self.server_lr}")
 
     def update(self, server: Server, mean: Message) -> None:
         server.x.add_(mean["delta"], alpha=self.server_lr)

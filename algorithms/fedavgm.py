@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim.algorithm import Clients, Defaults, Message, Server
+from fedsim.algorithm import Clients, Defaults, Message, Server, bounded
 from fedsim.algorithms.fedavg import FedAvg
-from fedsim.errors import require
 
 
 @dataclass(frozen=True)
@@ -14,20 +13,18 @@ class FedAvgM(FedAvg):
 
     Hsu, Qi and Brown, "Measuring the effects of non-identical data distribution for federated visual
     classification" (2019).
+    https://arxiv.org/abs/1909.06335
     """
 
     # The server's momentum multiplies the local step by up to ten.
     defaults: ClassVar[Defaults] = {"lr": 0.02}
 
-    server_momentum: float = 0.9
+    server_momentum: float = bounded(0.9, at_least=0, below=1)
     """The server's momentum factor."""
-
-    def validate(self, clients: int) -> None:
-        super().validate(clients)
-        require(0 <= self.server_momentum < 1, "--server-momentum must be at least 0 and below 1")
 
     def init(self, clients: Clients, server: Server) -> None:
         server.state["u"] = server.zeros()
 
     def update(self, server: Server, mean: Message) -> None:
-        server.x += self.server_lr * server.state["u"].mul_(self.server_momentum).add_(mean["delta"])
+        u = server.state["u"].mul_(self.server_momentum).add_(mean["delta"])
+        server.x += self.server_lr * u

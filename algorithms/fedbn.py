@@ -3,6 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fedsim.algorithm import is_norm
 from fedsim.algorithms.fedavg import FedAvg
 
 if TYPE_CHECKING:
@@ -13,11 +14,11 @@ if TYPE_CHECKING:
 class FedBN(FedAvg):
     """FedBN: FedAvg in which normalisation layers stay on each client.
 
-    Each test sample is classified by the model of a client that holds data like it.
+    The clients' own models are scored as personal_acc, and the global model as test_acc.
+
     Li et al., "FedBN: federated learning on non-IID features via local batch normalization" (2021).
+    https://arxiv.org/abs/2102.07623
     """
 
     def personal(self, module: nn.Module) -> bool:
-        from torch import nn
-
-        return isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
+        return is_norm(module)

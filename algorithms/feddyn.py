@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim.algorithm import Clients, Defaults, Message, Server
+from fedsim.algorithm import Clients, Defaults, Message, Server, bounded
 from fedsim.algorithms.fedavg import FedAvg
-from fedsim.errors import require
 
 
 @dataclass(frozen=True)
@@ -14,18 +13,16 @@ class FedDyn(FedAvg):
         h_i <- h_i + x_i - x;  x <- x + server_lr * (D + (sum of h_i over all clients) / N)
 
     Acar et al., "Federated learning based on dynamic regularization" (2021).
+    https://arxiv.org/abs/2111.04263
     """
 
-    # The rule assumes that clients nearly solve their local problem; after a few steps it oscillates.
-    defaults: ClassVar[Defaults] = {"weighting": "uniform", "tau": 64}
+    defaults: ClassVar[Defaults] = {"weighting": "uniform"}
     needs_mean: ClassVar[bool] = True
 
-    alpha: float = 0.01
+    # The mean h is a momentum that keeps about 1 - alpha * reach of itself each round. The paper's 0.01
+    # damps it over hundreds of local steps; over 8 it keeps 97%, and the model oscillates.
+    alpha: float = bounded(0.3, above=0)
     """The weight of the regulariser."""
-
-    def validate(self, clients: int) -> None:
-        super().validate(clients)
-        require(self.alpha > 0, f"--alpha must be above 0, not {self.alpha}")
 
     def init(self, clients: Clients, server: Server) -> None:
         clients.state["h"] = clients.zeros()

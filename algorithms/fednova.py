@@ -14,6 +14,7 @@ class FedNova(FedAvg):
     It differs from FedAvg only where steps differ, as under --local-epochs.
     Wang et al., "Tackling the objective inconsistency problem in heterogeneous federated
     optimization" (2020).
+    https://arxiv.org/abs/2007.07481
     """
 
     needs_reach: ClassVar[bool] = True

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 
-from fedsim.algorithm import Clients, Server
+from fedsim.algorithm import Clients, Server, bounded
 from fedsim.algorithms.fedavg import FedAvg
-from fedsim.errors import require
 
 
 @dataclass(frozen=True)
@@ -12,14 +11,11 @@ class FedProx(FedAvg):
         g <- g + mu * (x_i - x)
 
     Li et al., "Federated optimization in heterogeneous networks" (2020).
+    https://arxiv.org/abs/1812.06127
     """
 
-    mu: float = 0.01
+    mu: float = bounded(0.01, at_least=0)
     """The weight of the proximal term."""
-
-    def validate(self, clients: int) -> None:
-        super().validate(clients)
-        require(self.mu >= 0, f"--mu must be at least 0, not {self.mu}")
 
     def correct(self, clients: Clients, server: Server) -> None:
         clients.grad.add_(clients.x - server.x, alpha=self.mu)

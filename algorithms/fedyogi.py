@@ -16,6 +16,7 @@ class FedYogi(FedAdam):
         v <- v - (1 - beta2) * D^2 * sign(v - D^2)
 
     Reddi et al., "Adaptive federated optimization" (2021).
+    https://arxiv.org/abs/2003.00295
     """
 
     def second_moment(self, v: Tensor, squared: Tensor) -> Tensor:

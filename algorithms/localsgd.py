@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 
-from fedsim.algorithm import Algorithm, Clients, Message, Server
-from fedsim.errors import require
+from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded
 
 
 @dataclass(frozen=True)
@@ -10,15 +9,14 @@ class LocalSGD(Algorithm):
 
         u <- gmf * u - D / lr;  z <- z - lr * u        (D is the mean of x_i - z)
 
-    Stich, "Local SGD converges fast and communicates little" (2019). With gmf above 0 it is
-    BMUF (Chen and Huo, 2016) and SlowMo (Wang et al., 2020).
+    Stich, "Local SGD converges fast and communicates little" (2019).
+    https://arxiv.org/abs/1805.09767
+    With gmf above 0 it is BMUF (Chen and Huo, 2016) and SlowMo (Wang et al., 2020).
+    https://arxiv.org/abs/1910.00643
     """
 
-    gmf: float = 0.0
+    gmf: float = bounded(0.0, at_least=0, below=1)
     """Global momentum factor; 0 is plain averaging."""
-
-    def validate(self, clients: int) -> None:
-        require(0 <= self.gmf < 1, f"--gmf must be at least 0 and below 1, not {self.gmf}")
 
     def init(self, clients: Clients, server: Server) -> None:
         if self.gmf:

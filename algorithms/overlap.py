@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim.algorithm import Clients, Defaults, Message, Server
+from fedsim.algorithm import Clients, Message, Server, bounded
 from fedsim.algorithms.localsgd import LocalSGD
-from fedsim.errors import require
 
 
 @dataclass(frozen=True)
@@ -14,24 +13,15 @@ class Overlap(LocalSGD):
         u <- gmf * u + (z - mean x_i) / lr;  z <- z - lr * u        (used at the next average)
 
     Wang, Liang and Joshi, "Overlap Local-SGD" (2020).
+    https://arxiv.org/abs/2002.09539
     """
 
     overlap: ClassVar[bool] = True
-    # The pull undoes part of each round's progress, which a higher rate and the paper's tau make up for.
-    defaults: ClassVar[Defaults] = {"tau": 2, "lr": 0.15}
 
-    alpha: float = 0.6
-    """How far each client is pulled back to the anchor."""
+    alpha: float = bounded(0.6, above=0, below=1)
+    """How far each client is pulled to the anchor (at 0 clients never mix, and at 1 all progress is lost)."""
     gmf: float = 0.7
     """The anchor's momentum factor."""
-
-    def validate(self, clients: int) -> None:
-        super().validate(clients)
-        require(
-            0 < self.alpha < 1,
-            f"--alpha must lie strictly between 0 (clients never mix) and 1 (all progress is thrown "
-            f"away), not {self.alpha}",
-        )
 
     def send(self, clients: Clients, server: Server) -> Message:
         clients.x.lerp_(server.x, self.alpha)

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 
-from fedsim.algorithm import Server
+from fedsim.algorithm import Server, bounded
 from fedsim.algorithms.localsgd import LocalSGD
-from fedsim.errors import require
 
 
 @dataclass(frozen=True)
@@ -11,14 +10,11 @@ class PostLocal(LocalSGD):
 
     Every client takes the shared momentum with it at the switch.
     Lin et al., "Don't use large mini-batches, use local SGD" (2020).
+    https://arxiv.org/abs/1808.07217
     """
 
-    switch_epoch: float = 2.0
+    switch_epoch: float = bounded(2.0, at_least=0)
     """Rounds that start before this epoch average at every step."""
-
-    def validate(self, clients: int) -> None:
-        super().validate(clients)
-        require(self.switch_epoch >= 0, f"--switch-epoch must be at least 0, not {self.switch_epoch}")
 
     def lockstep(self, server: Server) -> bool:
         # A whole number of epochs may be computed as a hair less.

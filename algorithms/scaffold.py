@@ -14,6 +14,7 @@ class Scaffold(FedAvg):
 
     `reach` stands where the paper has K * lr, which would diverge under momentum.
     Karimireddy et al., "SCAFFOLD: stochastic controlled averaging for federated learning" (2020).
+    https://arxiv.org/abs/1910.06378
     """
 
     defaults: ClassVar[Defaults] = {"weighting": "uniform"}

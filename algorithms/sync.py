@@ -10,6 +10,7 @@ class Sync(Algorithm):
 
     It equals one worker with N times the batch, for AdamW too. --tau only sets how many such steps
     are logged as one round. Goyal et al., "Accurate, large minibatch SGD" (2017).
+    https://arxiv.org/abs/1706.02677
     """
 
     defaults: ClassVar[Defaults] = {"tau": 1}
