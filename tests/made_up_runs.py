@@ -7,8 +7,11 @@ from fedsim.results.folder import RunFolder
 from fedsim.settings.run import resolve
 
 
-def make_run(path, accuracies, status="done", val=None, info=None, config=None, **flags):
-    """Write a run's folder as the runtime does, with an evaluation every second round."""
+def make_run(path, accuracies, status="done", val=None, info=None, config=None, extra=None, **flags):
+    """Write a run's folder as the runtime does, with an evaluation every second round.
+
+    `extra` has further metrics, which are the same in every row.
+    """
     settings = resolve(flags)
     clients, algorithm = settings.rounds.clients, settings.algorithm
     mode = "lockstep" if settings.algo == "sync" else "overlapped" if algorithm.overlap else "blocking"
@@ -31,6 +34,7 @@ def make_run(path, accuracies, status="done", val=None, info=None, config=None, 
                     "val_acc": val,
                 }
                 | {"bytes_up": clock.bytes_up, "bytes_down": clock.bytes_down, "sim_s": clock.seconds}
+                | (extra or {})
             )
     log.close()
     own = list(settings.algorithm_values)

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 import shutil
 import statistics
 import subprocess
@@ -39,23 +40,96 @@ def test_seeds_fold_into_the_mean_and_spread_of_the_last_round(table):
     assert float(row["test_acc_std"]) == pytest.approx(statistics.stdev(finals))
 
 
-def test_labels_leave_out_the_algorithms_own_defaults(table):
-    for algo in ("sync", "overlap", "fedavgm", "feddyn"):
-        for partition in ("dirichlet:0.5", "iid"):
-            make_run(f"runs/{algo}{partition[0]}", [50.0], algo=algo, partition=partition)
-    algos = {"fedavgm": "server", "feddyn": "server", "overlap": "ring", "sync": "ring"}
-    expected = [(algo, split, algos[algo]) for split in ("iid", "dirichlet:0.5") for algo in algos]
-    assert settings_of(table()) == expected
-    assert "tau: 8 (fedavgm); 64 (feddyn); 2 (overlap); 1 (sync)\n" in table.notes
-    assert "lr: 0.02 (fedavgm); 0.1 (feddyn, sync); 0.15 (overlap)\n" in table.notes
-    assert "topology" not in table("--topology", "ring")[0]
+@pytest.mark.parametrize("form", ["terminal", "csv", "markdown", "latex"])
+def test_defaults_that_differ_are_columns_in_every_format(capsys, form):
+    for algo in ("sync", "fedavgm"):
+        make_run(f"runs/{algo}", [50.0], algo=algo)
+    main(["--format", form, "--no-plot"])
+    lines = [re.findall(r"[\w.]+", line.replace("\\_", "_")) for line in capsys.readouterr().out.splitlines()]
+    starts = [line[:6] for line in lines]
+    assert ["algo", "tau", "weighting", "keep_momentum", "lr", "topology"] in starts
+    assert ["fedavgm", "8", "samples", "false", "0.02", "server"] in starts
+    assert ["sync", "1", "uniform", "true", "0.1", "ring"] in starts
 
 
-def test_a_default_that_follows_another_setting_is_not_put_down_to_the_algorithm(table):
-    for optimizer in ("sgd", "adamw"):
-        make_run(f"runs/{optimizer}", [50.0], optimizer=optimizer)
-    assert settings_of(table()) == [("localsgd", "adamw"), ("localsgd", "sgd")]
-    assert "the defaults differ in lr\n" in table.notes
+def test_an_algorithms_own_flag_is_a_column_if_it_differs_or_was_set(table):
+    make_run("runs/a", [50.0], algo="fedavg")
+    make_run("runs/b", [50.0], algo="fedprox")
+    assert settings_of(table()) == [("fedavg",), ("fedprox",)]
+    make_run("set/b", [50.0], algo="fedprox", mu=0.5)
+    assert settings_of(table("runs/a", "set")) == [("fedavg", ""), ("fedprox", "0.5")]
+    make_run("runs/c", [50.0], algo="fedadam")
+    assert [row["server_lr"] for row in table()] == ["0.01", "1", "1"]
+
+
+def test_a_default_that_follows_another_setting_is_shown_and_is_picked_with_it(table):
+    make_run("runs/sgd", [50.0], val=60.0, optimizer="sgd")
+    make_run("runs/adamw", [50.0], val=70.0, optimizer="adamw")
+    assert settings_of(table()) == [("localsgd", "adamw", "0.001"), ("localsgd", "sgd", "0.1")]
+    assert settings_of(table("--pick", "optimizer")) == [("localsgd", "adamw", "0.001")]
+
+
+@pytest.mark.parametrize(("other", "shown"), [(1.50016, False), (1.8, True)])
+def test_default_warmups_are_shown_unless_they_differ_by_a_hair(table, other, shown):
+    make_run("runs/a", [50.0], config={"warmup_epochs": 1.501867})
+    make_run("runs/b", [50.0], tau=1, config={"warmup_epochs": other})
+    assert ("warmup_epochs" in table()[0]) == shown
+
+
+def test_runs_on_other_samples_under_one_name_are_not_seeds(table):
+    for seed, digest in enumerate(["aaaa", "bbbb", "bbbb"]):
+        make_run(f"runs/{seed}", [50.0], seed=seed, dataset="/my/data.npz", info={"data": digest})
+    assert [(row["dataset_samples"], row["n"]) for row in table()] == [("aaaa", "1"), ("bbbb", "2")]
+    assert "samples of /my/data.npz: aaaa as in runs/0, bbbb as in runs/1" in table.notes
+
+
+def test_samples_that_a_setting_explains_get_no_column(table):
+    make_run("runs/a", [50.0], info={"data": "aaaa"})
+    make_run("runs/b", [50.0], train_samples=100, info={"data": "bbbb"})
+    assert settings_of(table()) == [("localsgd", ""), ("localsgd", "100")]
+
+
+@pytest.mark.parametrize("key", ["algo", "model", "dataset"])
+def test_runs_of_edited_or_unrecorded_code_are_not_seeds(table, key):
+    for seed, digest in enumerate(["aaaa", "bbbb", "bbbb", None, None]):
+        info = {"code": {key: digest}} if digest else {"format": 1}
+        make_run(f"runs/{seed}", [50.0], seed=seed, config={key: "/my/code.py:Mine"}, info=info)
+    versions = [(row[f"{key}_code"], row["n"]) for row in table()]
+    assert versions == [("aaaa", "1"), ("bbbb", "2"), ("unknown", "2")]
+    assert "runs differ in the code of" in table.notes
+
+
+@pytest.mark.parametrize("key", ["algo", "model", "dataset"])
+def test_the_same_code_by_file_and_by_import_is_one_row(table, key):
+    for seed, spec in enumerate(["/my/code.py:Mine", "code:Mine", "__main__:Mine", "code:Other"]):
+        make_run(f"runs/{seed}", [50.0], seed=seed, config={key: spec}, info={"code": {key: "aaaa"}})
+    assert [row["n"] for row in table()] == ["3", "1"]
+
+
+def test_the_privacy_seed_is_a_seed(table):
+    for index, dp_seed in enumerate([1, 2, 2]):
+        make_run(f"runs/{index}", [50.0], config={"dp_seed": dp_seed})
+    assert [row["n"] for row in table()] == ["2"]
+    assert table.notes.count("left out") == 1
+
+
+def test_personal_accuracy_has_a_column_of_its_own(table, capsys):
+    make_run("runs/a", [40.0], algo="fedavg")
+    make_run("runs/b", [41.0], algo="fedbn", extra={"personal_acc": 78.0})
+    figures = [(row["test_acc_mean"], row["personal_acc_mean"]) for row in table()]
+    assert figures == [("40.0", ""), ("41.0", "78.0")]
+    main(["--target", "70", "--no-plot"])
+    assert capsys.readouterr().out.count("never") == 6
+
+
+def test_picking_judges_all_rivals_by_one_column(table):
+    for lr, val, personal_val in [(0.1, 40.0, 90.0), (0.2, 45.0, 80.0)]:
+        personal = {"personal_acc": 70.0, "personal_val_acc": personal_val}
+        make_run(f"runs/{lr}", [50.0], val=val, algo="fedbn", lr=lr, extra=personal)
+    assert settings_of(table("--pick", "lr")) == [("fedbn", "0.1")]
+    assert "by personal_val_acc" in table.notes
+    make_run("runs/c", [50.0], val=60.0, algo="fedavg", lr=0.1)
+    assert settings_of(table("--pick", "algo,lr")) == [("fedavg", "0.1")]
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
@@ -137,7 +211,8 @@ def test_picking_uses_validation_data_and_passes_over_divergence(table):
             val = 90.0 if lr == 1 else 80.0 if lr == best else 70.0
             make_run(f"runs/{algo}{lr}", [100 - val], val=val, algo=algo, lr=lr)
         make_run(f"runs/{algo}-lost", [10.0], "diverged", algo=algo, lr=1.0, seed=1)
-    assert settings_of(table("--pick", "LR")) == [("localsgd", "0.1"), ("overlap", "0.01")]
+    picked = [(row["algo"], row["lr"]) for row in table("--pick", "LR")]
+    assert picked == [("localsgd", "0.1"), ("overlap", "0.01")]
     assert table.notes.count("edge") == 1 and "lr=1 was passed over (diverged)" in table.notes
 
 

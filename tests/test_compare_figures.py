@@ -12,7 +12,7 @@ from made_up_runs import make_run
 
 from fedsim.cli.compare import main
 from fedsim.errors import BadInput
-from fedsim.results import curves, figures, retime
+from fedsim.results import curves, figures, panels, retime
 from fedsim.results.grouping import compare
 from fedsim.results.records import Record, collect
 
@@ -37,16 +37,27 @@ def load():
     return compare(collect(["runs"], []), [])
 
 
+def labels_of(figure):
+    return [" ".join(text.get_text().split()) for text in figure.legends[0].texts]
+
+
+def final_values(axes):
+    return [line.get_ydata()[-1] for line in axes.lines]
+
+
 def test_a_study_has_a_panel_for_each_partition_and_a_colour_for_each_algorithm():
     for algo, partition, seed in np.ndindex(2, 2, 2):
         flags = {"algo": ("localsgd", "overlap")[algo], "partition": ("iid", "labels:2")[partition]}
         accuracies = [10, 50 + 10 * algo - 20 * partition + 2 * seed]
         make_run(f"runs/{algo}{partition}{seed}", accuracies, seed=seed, lr=0.1 + algo + partition, **flags)
     comparison = load()
-    figure = curves.curves_figure(comparison, curves.View("round", panel=curves.choose_panel(comparison)))
+    figure = curves.curves_figure(comparison, curves.View("round", panel=panels.choose_panel(comparison)))
     left, right = figure.axes
     assert (left.get_title(), right.get_title()) == ("partition: iid", "partition: labels:2")
-    assert [text.get_text().strip() for text in figure.legends[0].texts] == ["localsgd", "overlap"]
+    assert labels_of(figure) == [
+        "localsgd lr=0.1 (iid), 1.1 (labels:2) gmf=0",
+        "overlap lr=1.1 (iid), 2.1 (labels:2) gmf=0.7",
+    ]
     assert [line.get_color() for line in left.lines] == [line.get_color() for line in right.lines]
     assert right.lines[1].get_xydata().tolist() == [[2, 10], [4, 41]]
     assert right.collections[1].get_paths()[0].vertices[:, 1].max() == pytest.approx(41 + 2**0.5)
@@ -116,8 +127,7 @@ def test_the_report_is_self_contained_and_works_in_a_browser(tmp_path):
 
 
 def legend(x):
-    figure = curves.curves_figure(compare(collect(["runs"], []), []), curves.View(x))
-    return [text.get_text().strip() for text in figure.legends[0].texts]
+    return labels_of(curves.curves_figure(load(), curves.View(x)))
 
 
 def test_a_flag_that_was_left_off_reads_none(capsys):
@@ -128,8 +138,37 @@ def test_a_flag_that_was_left_off_reads_none(capsys):
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["none", "bf16"]
 
 
-def test_a_figure_of_simulated_time_names_unlike_topologies():
-    for algo in ("fedavg", "localsgd"):
-        make_run(f"runs/{algo}", [40.0, 50.0], algo=algo)
-    assert legend("sim_s") == ["fedavg topology=server", "localsgd topology=ring"]
-    assert legend("epoch") == ["fedavg", "localsgd"]
+def test_the_legend_has_every_setting_that_differs_however_long():
+    make_run("runs/a", [40.0, 50.0], algo="fedavgm")
+    make_run("runs/b", [40.0, 50.0], algo="diloco", tau=4)
+    assert legend("epoch") == [
+        "diloco tau=4 weighting=uniform optimizer=adamw keep_momentum=true lr=0.001 topology=ring",
+        "fedavgm tau=8 weighting=samples optimizer=sgd keep_momentum=false lr=0.02 topology=server",
+    ]
+
+
+@pytest.mark.parametrize("panel", [None, "algo", "model"])
+def test_different_data_never_share_an_axis(panel):
+    data = [("/my/data.npz", "aaaa"), ("/my/data.npz", "bbbb"), ("mnist", "cccc")]
+    for index, (dataset, digest) in enumerate(data):
+        make_run(f"runs/{index}", [10.0 * index], dataset=dataset, info={"data": digest})
+    figure = curves.curves_figure(load(), curves.View("round", panel=panel))
+    assert [final_values(axes) for axes in figure.axes] == [[0], [10], [20]]
+    assert "bbbb" in figure.axes[1].get_title()
+    assert not figure.axes[0].get_shared_y_axes().joined(*figure.axes[:2])
+
+
+def test_a_setting_that_differs_only_between_panels_is_in_their_titles():
+    make_run("runs/a", [50.0], dataset="cifar10")
+    make_run("runs/b", [90.0], dataset="mnist", model="mlp")
+    titles = [axes.get_title() for axes in curves.curves_figure(load(), curves.View("round")).axes]
+    assert titles == ["dataset: cifar10, model=cnn", "dataset: mnist, model=mlp"]
+
+
+def test_personal_accuracy_has_a_panel_of_its_own():
+    make_run("runs/a", [40.0], algo="fedavg")
+    make_run("runs/b", [41.0], algo="fedbn", extra={"personal_acc": 78.0})
+    shared, personal = curves.curves_figure(load(), curves.View("round")).axes
+    assert (shared.get_ylabel(), final_values(shared)) == ("test accuracy (%)", [40, 41])
+    assert (personal.get_ylabel(), final_values(personal)) == ("personal accuracy (%)", [78])
+    assert personal.lines[0].get_color() == shared.lines[1].get_color()

@@ -28,11 +28,14 @@ _OTHER_SPELLINGS = {
 def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
     # numpy and matplotlib load only from here on, so that --help is instant.
-    from fedsim.results import grouping, records, retime
-    from fedsim.results.table import FORMATS, Table, printable
+    from fedsim.results import grouping, picking, records, retime
+    from fedsim.results.formats import FORMATS
+    from fedsim.results.table import Table
+    from fedsim.results.text import printable
 
     form = choose("format", _respell(args.format), FORMATS)
-    target, changes = _target(args.target), _network_changes(args)
+    target = _target(args.target)
+    changes = _network_changes(args)
     require(
         not args.report or args.report.suffix.lower() in (".html", ".htm"),
         f"--report {args.report}: name the file to write, ending in .html, and give the runs before it",
@@ -44,8 +47,7 @@ def main(argv: list[str]) -> int:
         retime.retime(runs, changes, notes)
     comparison = grouping.compare(runs, notes, args.each)
     if args.pick:
-        grouping.pick(comparison, ",".join(args.pick).split(","), notes)
-    notes += [f"the defaults differ in {comparison.describe_default(key)}" for key in comparison.unshown]
+        picking.pick(comparison, ",".join(args.pick).split(","), notes)
     if changes:
         notes.append("re-timed for " + " ".join(f"{flag(key)} {value}" for key, value in changes.items()))
 
@@ -92,7 +94,12 @@ def _parser() -> Parser:
         "--report", "--html", type=_path, metavar="FILE", help="one self-contained .html file with everything"
     )
     add("--x", metavar="AXIS", help=f"{', '.join(AXES)} (time with --target or re-timing, else epoch)")
-    add("--y", default="test_acc", metavar="COLUMN", help="a column of metrics.csv (test_acc)")
+    add(
+        "--y",
+        default="test_acc",
+        metavar="COLUMN",
+        help="a column of metrics.csv (test_acc, beside any personal_acc)",
+    )
     add("--panel", metavar="SETTING", help="a panel for each value of this setting, or none (chosen for you)")
     add(
         "--log-x",
@@ -138,20 +145,22 @@ def _view(
     args: argparse.Namespace, comparison: Comparison, target: float | None, timed: bool, notes: list[str]
 ) -> View | None:
     """What to draw, or None if no run has been evaluated yet."""
-    from fedsim.results import curves, figures, grouping
+    from fedsim.results import curves, figures, panels
 
     if args.plot:
         figures.check_suffix(args.plot)
-    runs = [run for group in comparison.groups for run in group.runs]
+    runs = comparison.runs
     y = choose("column", args.y, {name: None for run in runs for name in run.metrics})
     if args.panel is None:
-        panel = curves.choose_panel(comparison)
+        panel = panels.choose_panel(comparison)
+    elif args.panel.lower() == "none":
+        panel = None
     else:
-        panel = None if args.panel.lower() == "none" else grouping.find_key(comparison, args.panel)
-        count = len({group.settings.get(panel or "") for group in comparison.groups})
+        panel = comparison.find_key(args.panel)
+        count = len({group.settings.get(panel) for group in comparison.groups})
         require(
-            count <= curves.MAX_PANELS,
-            f"--panel {panel} has {count} values; the limit is {curves.MAX_PANELS}",
+            count <= panels.MAX_PANELS,
+            f"--panel {panel} has {count} values; the limit is {panels.MAX_PANELS}",
         )
     if args.x:
         axes = [AXES[choose("axis", _respell(args.x), AXES)]]
@@ -159,10 +168,11 @@ def _view(
         axes = ["sim_s", "epoch", "round"] if timed else ["epoch", "round"]
 
     def lacking(x: str) -> list[Path]:
-        return [run.path for run in runs if not len(curves.points(run, curves.View(x, y))[0])]
+        return [run.path for run in runs if not curves.View(x, y).shows(run)]
 
     x = min(axes, key=lambda x: len(lacking(x)))
-    if missing := lacking(x):
+    missing = lacking(x)
+    if missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         notes.append(f"no curve of {y} against {x} for {missing[0]}{more}")
     if len(missing) == len(runs) and not args.report:

@@ -1,5 +1,7 @@
 """The style and saving of every figure, and the pictures of a partition and of a timeline."""
 
+import math
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -66,7 +68,10 @@ def writing(path: Path) -> Iterator[Path]:
 
 def clipped(text: str, width: int) -> str:
     """`text` without its middle if it is too long: the ends of names and paths say the most."""
-    return text if len(text) <= width else text[: width // 2] + "…" + text[-(width - 1) // 2 + 1 :]
+    if len(text) <= width:
+        return text
+    half = width // 2
+    return text[:half] + "…" + text[1 - half :]
 
 
 def draw_partition(counts: np.ndarray, class_names: Sequence[str], path: str | Path) -> None:
@@ -86,7 +91,8 @@ def partition_figure(counts: np.ndarray, class_names: Sequence[str]) -> Figure:
     crowded = clients > 100
     if crowded:
         order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-        sizes, shares = sizes[order], shares[order]
+        sizes = sizes[order]
+        shares = shares[order]
 
     height = np.clip(0.27 * classes, 1.2, 5.5)
     figure = Figure(figsize=(np.clip(3.2 + 0.5 * clients, 4.6, 9), height + 1.6))
@@ -107,7 +113,7 @@ def partition_figure(counts: np.ndarray, class_names: Sequence[str]) -> Figure:
         means.T, cmap="Blues", vmin=0, vmax=top, aspect="auto", extent=extent, interpolation="none"
     )
     figure.colorbar(image, ax=mix, label="share of the client", format=PercentFormatter(1, 0), pad=0.02)
-    ticks = range(0, classes, -(-classes // 30))
+    ticks = range(0, classes, math.ceil(classes / 30))
     mix.set_yticks(ticks, [clipped(str(class_names[index]), 22) for index in ticks])
     mix.set(
         xlabel=f"{clients:,} clients, sorted by their largest class" if crowded else "client", ylabel="class"
@@ -122,14 +128,11 @@ def partition_figure(counts: np.ndarray, class_names: Sequence[str]) -> Figure:
 
 def timeline_figure(timelines: Mapping[str, list[Exchange]], until: float) -> Figure:
     """A panel for each name, and in it a row for each client, over the first `until` simulated seconds."""
-    shown = {
-        name: sorted(
-            list(dict.fromkeys(np.concatenate([one.clients for one in exchanges])))[:MAX_TIMELINE_CLIENTS]
-        )
-        for name, exchanges in timelines.items()
-    }
+    shown = {name: _first_clients(exchanges) for name, exchanges in timelines.items()}
+    titles = {name: textwrap.fill(name, 100, break_on_hyphens=False) for name in timelines}
     heights = [0.2 * len(clients) + 0.1 for clients in shown.values()]
-    figure = Figure(figsize=(9, sum(heights) + 0.4 * len(heights) + 0.8))
+    title_heights = [0.4 + 0.2 * title.count("\n") for title in titles.values()]
+    figure = Figure(figsize=(9, sum(heights) + sum(title_heights) + 0.8))
     axes = figure.subplots(len(heights), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (name, exchanges) in zip(axes, timelines.items(), strict=True):
         for row, client in enumerate(shown[name]):
@@ -140,8 +143,13 @@ def timeline_figure(timelines: Mapping[str, list[Exchange]], until: float) -> Fi
             panel.broken_barh(sending, (row + 0.06, 0.3), fc=COLOURS[4], ec="white", lw=0.4)
         panel.set_yticks(range(len(shown[name])), [str(client) for client in shown[name]], size=8)
         panel.set(xlim=(0, until), ylim=(len(shown[name]) - 0.5, -0.5), ylabel="client")
-        panel.set_title(clipped(name, 90), loc="left")
+        panel.set_title(titles[name], loc="left")
     axes[-1].set_xlabel("simulated time (s)")
     keys = [Patch(color=COLOURS[0], label="computing"), Patch(color=COLOURS[4], label="communicating")]
     figure.legend(handles=keys, loc="outside upper right", ncols=2)
     return figure
+
+
+def _first_clients(exchanges: list[Exchange]) -> list[int]:
+    in_order_of_appearance = dict.fromkeys(np.concatenate([one.clients for one in exchanges]))
+    return sorted(list(in_order_of_appearance)[:MAX_TIMELINE_CLIENTS])

@@ -15,6 +15,14 @@ from fedsim.results.folder import COLUMNS, EXTRAS
 Metrics = dict[str, np.ndarray]
 """A float column under each name; an empty cell is NaN."""
 
+PERSONAL_NAMES = {
+    "test_loss": "personal_loss",
+    "test_acc": "personal_acc",
+    "val_loss": "personal_val_loss",
+    "val_acc": "personal_val_acc",
+}
+"""Each score of the global model, and the column that has the same score of the clients' own models."""
+
 _OWN = {fold(name): name for name in COLUMNS + EXTRAS}
 _AUTHORS = {name: name for name in ("epoch", "itr", "bt(s)", "avg:loss", "avg:prec@1", "val")}
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "null", "none"}

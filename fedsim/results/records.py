@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ _SEED = re.compile(r"[-_/ ,]seed[-_= ]?(\d+)", re.IGNORECASE)
 
 @dataclass(eq=False)
 class Record:
-    """One run."""
+    """One run, read into memory."""
 
     path: Path
     config: dict[str, Any]
@@ -34,14 +34,37 @@ class Record:
     folder: RunFolder | None = None
     """None for a bare CSV file."""
 
+    @property
+    def explicit(self) -> Collection[str]:
+        """The settings that the user gave. All that is known of a bare file counts as given."""
+        return self.info.get("explicit", self.config)
+
+    @property
+    def algo_flags(self) -> Collection[str]:
+        """The settings that only its algorithm has."""
+        return self.info.get("algo_flags", ())
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether its last row has an accuracy on test data, of either kind."""
+        return self.has("test_acc") or self.has("personal_acc")
+
     def column(self, name: str) -> np.ndarray:
         """A metric at each evaluation; NaN where it was not recorded. `bytes` is up and down together."""
         if name == "bytes":
             return self.column("bytes_up") + self.column("bytes_down")
-        return self.metrics[name] if name in self.metrics else np.full(len(self.metrics["test_acc"]), np.nan)
+        if name in self.metrics:
+            return self.metrics[name]
+        return np.full(len(self.metrics["test_acc"]), np.nan)
 
     def final(self, name: str) -> float:
-        return float(self.column(name)[-1]) if len(self.metrics["test_acc"]) else np.nan
+        """A metric at the last evaluation, or NaN."""
+        values = self.column(name)
+        return float(values[-1]) if len(values) else np.nan
+
+    def has(self, name: str) -> bool:
+        """Whether the last evaluation recorded this metric."""
+        return not np.isnan(self.final(name))
 
 
 def collect(paths: Sequence[str], notes: list[str]) -> list[Record]:
@@ -57,10 +80,12 @@ def collect(paths: Sequence[str], notes: list[str]) -> list[Record]:
                 found.setdefault(path.resolve(), _read_folder(path) if path.is_dir() else _read_file(path))
             except BadInput as error:
                 # A shell's runs/* also names the plots and tables that lie beside the runs.
-                stray = len(paths) > 1 and path.is_file() and path.suffix.lower() not in (".csv", ".tsv")
-                if path == given and not stray:
+                if len(paths) > 1 and path.is_file() and path.suffix.lower() not in (".csv", ".tsv"):
+                    continue
+                if path == given:
                     raise
-                if not stray and (not isinstance(error, NotMetrics) or path.name == "metrics.csv"):
+                some_other_table = isinstance(error, NotMetrics) and path.name != "metrics.csv"
+                if not some_other_table:
                     problems.append(str(error))
     require(found, problems[0] if problems else f"no run folder or metrics CSV in {', '.join(paths)}")
     notes += [f"left out: {problem}" for problem in problems]
@@ -80,10 +105,10 @@ def _walk(top: Path) -> Iterator[Path]:
         folders[:] = sorted(folder for folder in folders if not folder.startswith(".") and folder != "wandb")
         if RunFolder(path).is_run():
             yield path
-        else:
-            yield from (
-                path / file for file in sorted(files) if file[0] != "." and file.lower().endswith(".csv")
-            )
+            continue
+        for file in sorted(files):
+            if file.lower().endswith(".csv") and not file.startswith("."):
+                yield path / file
 
 
 def _read_folder(path: Path) -> Record:
@@ -92,7 +117,7 @@ def _read_folder(path: Path) -> Record:
     status = str(run.status)
     record = Record(path, run.config, status, run.columns(), run.info, RunFolder(path))
     cut_short = record.final("round") < (record.info.get("rounds") or 0)
-    if status == "done" and (cut_short or np.isnan(record.final("test_acc"))):
+    if status == "done" and (cut_short or not record.is_scored):
         record.status = "incomplete"
     return record
 
@@ -102,9 +127,10 @@ def _read_file(path: Path) -> Record:
     for loss in (record.column("train_loss"), record.column("test_loss")):
         if np.isinf(loss).any() or (np.isfinite(loss).any() and np.isnan(loss[-1])):
             record.status = "diverged"
-    if record.status == "done" and np.isnan(record.final("test_acc")):
+    if record.status == "done" and not record.is_scored:
         record.status = "incomplete"
-    if named := _AUTHORS_NAME.fullmatch(path.stem):
+    named = _AUTHORS_NAME.fullmatch(path.stem)
+    if named:
         record.config = {
             key: float(text) if "." in text else int(text) for key, text in named.groupdict().items()
         }
@@ -113,12 +139,15 @@ def _read_file(path: Path) -> Record:
 
 def _one_rank_each(records: list[Record], notes: list[str]) -> list[Record]:
     """The ranks of one run are not independent runs, so only the lowest stands for it."""
-    ranks: dict[object, list[tuple[int, Record]]] = {}
+    runs: dict[object, dict[Record, int]] = {}
     for record in records:
         if not record.folder and "rank" in record.config:
             rank = record.config.pop("rank")
-            ranks.setdefault((record.path.resolve().parent, str(record.config)), []).append((rank, record))
-    others = {record for logs in ranks.values() for _, record in sorted(logs, key=lambda log: log[0])[1:]}
+            run = (record.path.resolve().parent, str(record.config))
+            runs.setdefault(run, {})[record] = rank
+    others: set[Record] = set()
+    for ranks in runs.values():
+        others.update(sorted(ranks, key=ranks.__getitem__)[1:])
     if others:
         notes.append(
             f"where a run has a log for each rank, the lowest stands for it ({len(others)} left out)"
@@ -131,10 +160,10 @@ def _name_files(records: list[Record]) -> None:
     places = {}
     for record in records:
         path = record.path.resolve()
-        place = (
-            path.parent if record.config or path.stem.lower() == "metrics" else path.with_suffix("")
-        ).as_posix()
-        if not record.config and (seeds := list(_SEED.finditer(place))):
+        named_by_folder = bool(record.config) or path.stem.lower() == "metrics"
+        place = path.parent.as_posix() if named_by_folder else path.with_suffix("").as_posix()
+        seeds = list(_SEED.finditer(place))
+        if seeds and not record.config:
             record.config["seed"] = int(seeds[-1][1])
             place = place[: seeds[-1].start()] + place[seeds[-1].end() :]
         places[record] = place

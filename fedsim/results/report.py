@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from fedsim.errors import BadInput
 from fedsim.network.clock import Exchange
 from fedsim.results import retime
-from fedsim.results.curves import LABELS, View, curves_figure, legend_labels, points
+from fedsim.results.curves import LABELS, View, curves_figure
 from fedsim.results.figures import MAX_TIMELINE_CLIENTS, partition_figure, style, timeline_figure
-from fedsim.results.grouping import Comparison, show, split, varies
+from fedsim.results.grouping import DATA, Comparison, Group, by, show, split, varies
 from fedsim.results.records import Record
-from fedsim.results.table import Table, printable
+from fedsim.results.table import Table
+from fedsim.results.text import printable
 
 MAX_PARTITIONS = 6
 MAX_TIMELINES = 12
@@ -27,16 +28,16 @@ _MAX_EXCHANGES = 400
 
 
 def render(table: Table, view: View, notes: list[str]) -> str:
+    """The page's text."""
     comparison = table.comparison
-    runs = [run for group in comparison.groups for run in group.runs]
-    axes = [
-        x
-        for x in dict.fromkeys([view.x, "epoch", "round", "bytes", "sim_s"])
-        if any(len(points(run, replace(view, x=x))[0]) for run in runs)
-    ]
+    curves = []
     with style():
-        curves = [(LABELS[x], _embed(curves_figure(comparison, replace(view, x=x)))) for x in axes]
-        partitions, timeline = _partitions(runs), _timeline(comparison, view)
+        for x in dict.fromkeys([view.x, "epoch", "round", "bytes", "sim_s"]):
+            against_x = replace(view, x=x)
+            if any(against_x.shows(run) for run in comparison.runs):
+                curves.append((LABELS[x], _embed(curves_figure(comparison, against_x))))
+        partitions = _partitions(comparison)
+        timeline = _timeline(comparison, view)
     header, rows, numeric = table.cells()
     shared = {
         key: show(value)
@@ -51,6 +52,7 @@ def render(table: Table, view: View, notes: list[str]) -> str:
         rows=rows,
         numeric=numeric,
         notes=notes,
+        personal="personal_acc" in table.results,
         metric=LABELS.get(view.y, view.y),
         curves=curves,
         partitions=partitions,
@@ -72,40 +74,51 @@ def _embed(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(data.getvalue()).decode()
 
 
-def _partitions(runs: list[Record]) -> list[tuple[str, str]]:
+def _partitions(comparison: Comparison) -> list[tuple[str, str]]:
     """A caption and a picture for each kind of split, from its first run that recorded one."""
-    keys = ("dataset", "partition", "clients")
-    pictures: list[tuple[str, str]] = []
-    for same in split(runs, lambda run: str([run.config.get(key) for key in keys])).values():
-        for run in same:
-            if run.folder and len(pictures) < MAX_PARTITIONS:
-                with suppress(BadInput):
-                    picture = _embed(partition_figure(*run.folder.read_clients()))
-                    caption = ", ".join(f"{key} {run.config.get(key)}" for key in (*keys, "seed"))
-                    pictures.append((caption, picture))
-                    break
+    keys = (*DATA, "partition", "clients")
+    pictures = []
+    for groups in split(comparison.groups, by(keys)).values():
+        for run in (run for group in groups for run in group.runs):
+            picture = _partition_picture(run)
+            if picture:
+                pictures.append((f"{groups[0].describe(keys)} seed={run.config.get('seed')}", picture))
+                break
+        if len(pictures) == MAX_PARTITIONS:
+            break
     return pictures
 
 
-def _timeline(comparison: Comparison, view: View) -> str | None:
-    """The first rounds of one run for each line in the legend, on one time axis."""
-    changes_time = view.panel in (*retime.KEYS, "clients", "cohort", "tau", "model", "algo")
-    labels = legend_labels(comparison, None if changes_time else view.panel, timed=True)
-    runs: dict[str, Record] = {}
-    ends = []
-    for group in comparison.groups:
-        if labels[group] not in runs and len(runs) < MAX_TIMELINES:
-            run = (group.done or group.runs)[0]
-            with suppress(BadInput):
-                if end := max(islice(retime.replay(run), _TIMELINE_ROUNDS), default=0):
-                    runs[labels[group]] = run
-                    ends.append(end)
-    if not runs:
+def _partition_picture(run: Record) -> str | None:
+    if not run.folder:
         return None
+    try:
+        return _embed(partition_figure(*run.folder.read_clients()))
+    except BadInput:
+        return None
+
+
+def _timeline(comparison: Comparison, view: View) -> str | None:
+    """The first rounds of one run of each method, on one time axis."""
+    changes_time = view.panel in (*retime.KEYS, *DATA, "clients", "cohort", "tau", "model", "algo")
+    method_keys = [key for key in comparison.keys if key != view.panel or changes_time]
+    shown: dict[Group, Record] = {}
+    ends = []
+    for group, *_ in split(comparison.groups, by(method_keys)).values():
+        run = (group.done or group.runs)[0]
+        end = _end_of_first_rounds(run)
+        if end:
+            shown[group] = run
+            ends.append(end)
+        if len(shown) == MAX_TIMELINES:
+            break
+    if not shown:
+        return None
+
     until = float(np.quantile(ends, 0.75, method="higher"))
-    timelines: dict[str, list[Exchange]] = {}
-    for label, run in runs.items():
-        exchanges = timelines[label] = []
+    timelines = {}
+    for group, run in shown.items():
+        exchanges: list[Exchange] = []
         with suppress(BadInput):
             for seconds in retime.replay(run, exchanges):
                 # Overlapped clients may be a round apart, so the earliest decides.
@@ -114,4 +127,13 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
                 if len(exchanges) >= _MAX_EXCHANGES:
                     until = min(until, seconds)
                     break
+        timelines[printable(group.describe(comparison.keys))] = exchanges
     return _embed(timeline_figure(timelines, until))
+
+
+def _end_of_first_rounds(run: Record) -> float:
+    """In simulated seconds; 0 if the run recorded no rounds."""
+    try:
+        return max(islice(retime.replay(run), _TIMELINE_ROUNDS), default=0)
+    except BadInput:
+        return 0

@@ -26,7 +26,8 @@ def retime(records: list[Record], changes: Mapping[str, Any], notes: list[str]) 
         if not len(rounds):
             continue
         try:
-            settings, text = _settings(record), _trace(record)
+            settings = _settings(record)
+            text = _trace(record)
             seed = record.config.get("seed") if settings.speed_spread or settings.jitter else None
             key = (settings, record.config.get("clients"), seed, text)
             if key not in known:
@@ -44,7 +45,8 @@ def retime(records: list[Record], changes: Mapping[str, Any], notes: list[str]) 
 
 def replay(record: Record, timeline: list[Exchange] | None = None) -> Iterator[float]:
     """The simulated seconds at the end of each round."""
-    settings, text = _settings(record), _trace(record)
+    settings = _settings(record)
+    text = _trace(record)
     try:
         clock = Clock(settings, record.config["clients"], record.config["seed"])
         for round in trace.decode(text):

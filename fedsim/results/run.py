@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedsim.results import format1
 from fedsim.results.folder import COLUMNS, RunFolder
 from fedsim.results.metrics import Metrics, read_metrics
 
@@ -61,11 +62,18 @@ class Run:
         path = self._folder.path / "metrics.csv"
         if not path.exists():
             return {key: np.empty(0) for key in COLUMNS}
-        return read_metrics(path, growing=self.info.get("status") != "done")
+        info = self.info
+        metrics = read_metrics(path, growing=info.get("status") != "done")
+        if info["format"] == 1:
+            return format1.corrected(metrics, self.path, self.config)
+        return metrics
 
     def __repr__(self) -> str:
         facts = [repr(str(self.path)), str(self.config.get("algo")), self.status]
-        columns = self.columns()
-        if len(columns["test_acc"]):
-            facts.append(f"round {columns['round'][-1]:.0f}, test accuracy {columns['test_acc'][-1]:.2f}%")
+        last = {name: values[-1] for name, values in self.columns().items() if len(values)}
+        if "round" in last:
+            facts.append(f"round {last['round']:.0f}")
+        for name, title in (("test_acc", "test accuracy"), ("personal_acc", "personal accuracy")):
+            if not np.isnan(last.get(name, np.nan)):
+                facts.append(f"{title} {last[name]:.2f}%")
         return f"<Run {', '.join(facts)}>"
