@@ -95,12 +95,8 @@ class Viewing(nn.Module):
         return self.head(self.conv(x).relu().view(len(x), -1))
 
 
-def ten_scores(shape, classes):
-    return nn.Linear(shape[0], 10)
-
-
-def pair_of_outputs(shape, classes):
-    return nn.RNN(shape[0], classes)
+def two_scores(shape, classes):
+    return nn.Linear(shape[0], 2)
 
 
 class WrongWidth(nn.Linear):
@@ -111,13 +107,23 @@ class WrongWidth(nn.Linear):
         return super().forward(x.relu())
 
 
-class FailsLater(nn.Linear):
-    """The trial's few samples pass."""
-
+class FailsOnLongBatches(nn.Linear):
     def __init__(self, shape, classes):
         super().__init__(shape[0], classes)
 
     def forward(self, x):
         if len(x) > 10:
+            raise ValueError("too many")
+        return super().forward(x)
+
+
+class FailsLater(nn.Linear):
+    """The checks before the run try its shortest batch and its longest, which pass."""
+
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+
+    def forward(self, x):
+        if len(x) == 20:
             raise ValueError("too many")
         return super().forward(x)

@@ -11,9 +11,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fedsim.training import kernels, probe
+from fedsim.training import kernels
 from fedsim.training.batches import LABEL
+from fedsim.training.checks.engines import why_not_tuned
+from fedsim.training.checks.reference import Batch
 from fedsim.training.engines import Plain, Tuned
+from fedsim.training.model.repeatable import NoDropout
 
 
 class Net(nn.Module):
@@ -42,8 +45,7 @@ def rig_for(folder, middle):
 
 
 def refusal(rig):
-    plain = Plain(rig.kit.layout, False, rig.traits.channels_last)
-    return probe.why_not_tuned(plain, rig.kit.model, rig.kit.samples, 3)
+    return why_not_tuned(rig.reference, [Batch(4, 3)])
 
 
 def adds_to_a_slice(net, x):
@@ -86,7 +88,7 @@ SERVED = {
 def test_the_tuned_engine_serves(tmp_path, name):
     rig = rig_for(tmp_path, SERVED[name])
     assert refusal(rig) is None
-    with probe.NoDropout():
+    with NoDropout():
         rig.assert_close(rig.train(Tuned, 2), rig.train(Plain, 1), 1e-4)
 
 

@@ -21,9 +21,11 @@ from fedsim.settings.groups import OptimizerSettings
 from fedsim.settings.run import resolve
 from fedsim.training import probe
 from fedsim.training.batches import FLIP, LEFT, SAMPLE, TOP, Batches
+from fedsim.training.checks.reference import Reference
 from fedsim.training.engines import Plain, Tuned
 from fedsim.training.inputs import Inputs
 from fedsim.training.local import Trainer
+from fedsim.training.model.repeatable import NoDropout
 from fedsim.training.optimizer import RowOptimizer
 from fedsim.training.store import Store
 
@@ -53,13 +55,15 @@ class Rig:
         self.experiment = experiment = set_up(resolve((data or images(folder)) | settings), folder)
         self.kit = kit = Kit(experiment, CPU)
         self.traits = probe.find_traits(kit.layout, kit.model, kit.samples, 3)
+        self.reference = Reference(kit.layout, kit.spread_samples, 3)
         self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
 
     def train(self, kind, wave, graphs=None, rounds=1, bf16=False):
         """Every client's rows after its last round."""
         kit, plan, found = self.kit, self.experiment.plan, []
         parts = kit.optimizer, kit.hooks, kit.inputs, kit.template, (wave, int(plan.batch.max())), graphs
-        trainer = Trainer(kind(kit.layout, bf16), self.traits, *parts)
+        options = {"channels_last": self.traits.channels_last} if kind is Plain else {}
+        trainer = Trainer(kind(kit.layout, bf16, **options), self.traits, *parts)
         for clients in np.arange(plan.clients).reshape(-1, wave):
             for number in range(rounds):
                 rates = plan.rates(number, plan.steps[clients])
@@ -84,7 +88,7 @@ def test_tuned_equals_plain_for_every_model(tmp_path, model):
     # One step of a deep net: over several, ReLUs that flip by rounding part any two runs.
     data = images(tmp_path, 8 if model == "wrn28-10" else 16, (4, 3)) if large else None
     rig = Rig(tmp_path, data, model=model, algo="fedprox")
-    with probe.NoDropout():
+    with NoDropout():
         tuned, plain = rig.train(Tuned, rig.experiment.plan.clients), rig.train(Plain, 1)
     rig.assert_close(tuned, plain, 3e-2 if large else 1e-3)
     torch.testing.assert_close(tuned["scores"], plain["scores"], rtol=1e-4, atol=0)
@@ -110,17 +114,6 @@ class UsedDirectly(nn.Linear):
 def test_dense_layers_may_take_their_own_step(tmp_path, model, momentum):
     rig = Rig(tmp_path, model=model, momentum=momentum, weight_decay=0, lr=0.1)
     rig.assert_close(rig.train(Tuned, 3), rig.train(Plain, 1), 1e-4)
-
-
-@pytest.mark.parametrize("model", ["lenet", "cnn2", "cnn"])
-def test_bf16_follows_fp32_and_keeps_fp32_weights(tmp_path, model):
-    rig = Rig(tmp_path, images(tmp_path, sizes=(4, 4)), model=model, momentum=0, weight_decay=0)
-    assert probe.why_not_tuned(Plain(rig.kit.layout, True), rig.kit.model, rig.kit.samples, 3) is None
-    with probe.NoDropout():
-        rounded, exact = rig.train(Tuned, 2, bf16=True), rig.train(Plain, 1)
-    assert rounded["weights"].dtype == torch.float32
-    assert not torch.equal(rounded["weights"], exact["weights"])
-    rig.assert_close(rounded, exact, 0.3)
 
 
 @pytest.mark.parametrize("algo", algorithms.shipped())

@@ -94,9 +94,9 @@ def test_any_module_trains_as_in_plain_torch(tmp_path, name, arrays):
 @pytest.mark.parametrize(
     ("name", "error", "cause"),
     [
-        ("ten_scores", BadInput, r"is \[3, 10\], but this data needs \[3, 3\]"),
-        ("pair_of_outputs", BadInput, "is a tuple"),
+        ("two_scores", BadInput, r"is \[3, 2\], but this data needs \[3, 3\]"),
         ("WrongWidth", BadInput, r"shapes cannot be multiplied.*\n.*own_models.py, line \d+: return super"),
+        ("FailsOnLongBatches", BadInput, r"\[30, 5\]: ValueError: too many\n.*own_models.py, line \d+"),
         ("FailsLater", RunFailed, r"ValueError: too many\n.*own_models.py, line \d+: raise ValueError"),
     ],
 )

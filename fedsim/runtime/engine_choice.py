@@ -1,40 +1,127 @@
-"""Choosing a run's engine and precision."""
+"""Choosing a run's engine and precision, by what each is seen to do with this model and data."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from fedsim.collectives import Group
 from fedsim.errors import require
-from fedsim.runtime.job import Job
+from fedsim.results.folder import RunFolder
+from fedsim.runtime.job import Experiment, Job
 from fedsim.runtime.kit import Kit
-from fedsim.training import probe
-from fedsim.training.engines import Engine, Plain, Tuned
+from fedsim.training.checks.engines import faithful_plain, why_not_tuned
+from fedsim.training.checks.precision import has_bf16, why_blurred, why_not_bf16
+from fedsim.training.checks.reference import Batch, Reference
+from fedsim.training.engines import Engine, Tuned
+from fedsim.training.traits import Traits
 
+SMALL_BATCH = Batch(size=4, steps=2)
+_SEVERAL_STEPS_BYTES = {"cpu": 2**25, "cuda": 2**29}
+"""A batch with more activations than this is never in a wave, and is slow: it is tried only once."""
+_INPUTS_TO_ROUND = 2**20
 
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+Note = Callable[[str], None]
 
 
 def require_tuned(why_not: str | None) -> None:
     require(why_not is None, f"--engine tuned cannot be used: {why_not}; leave out --engine")
 
 
-def choose_engine(job: Job, kit: Kit, group: Group, note: Callable[[str], None]) -> Engine:
-    """All workers get the same one."""
-    settings = job.experiment.settings.engine
-    able = all(group.everyones(has_bf16(kit.layout.device)))
-    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and able)
-    plain = Plain(kit.layout, bf16 and kit.layout.dtype == torch.float32, job.findings.traits.channels_last)
-    if settings.engine == "plain":
-        return plain
-    found = probe.why_not_tuned(plain, kit.model, kit.samples, job.experiment.dataset.classes)
-    reason = next(filter(None, group.everyones(found)), None)
-    if reason is None:
-        return Tuned(plain.layout, plain.bf16)
-    if settings.engine == "tuned":
-        require_tuned(reason)
-    note(f"The plain engine runs this model, not the tuned one: {reason}")
-    return plain
+def choose_engine(job: Job, kit: Kit, group: Group, note: Note) -> Engine:
+    """All workers get the same one. Raises `BadInput` if none trains the model as PyTorch does."""
+    _note_how_it_is_called(kit, note)
+    return _Choice(job, kit, group, note).engine()
+
+
+def batches_to_try(experiment: Experiment, kit: Kit, traits: Traits) -> list[Batch]:
+    """The run's shortest batch and its longest. The test suite has tried the built-in models on those."""
+    if not kit.is_users_model:
+        return [SMALL_BATCH]
+    plan = experiment.plan
+    last = plan.sizes % plan.batch if plan.settings.local_epochs else plan.batch
+    sizes = np.maximum(np.r_[plan.batch, last[last > 0]], traits.smallest_batch)
+    room = _SEVERAL_STEPS_BYTES[kit.layout.device.type]
+    batches = [
+        Batch(size, steps=3 if size * traits.sample_bytes <= room else 1)
+        for size in sorted({int(sizes.min()), int(sizes.max())})
+    ]
+    return batches if batches[0].steps > 1 else [SMALL_BATCH, *batches]
+
+
+class _Choice:
+    """The engine is chosen in fp32, and the precision on that engine. So bf16 never costs the engine."""
+
+    def __init__(self, job: Job, kit: Kit, group: Group, note: Note) -> None:
+        self._experiment, self._traits = job.experiment, job.findings.traits
+        self._kit, self._group, self._note = kit, group, note
+        self._reference = Reference(kit.layout, kit.spread_samples, job.experiment.dataset.classes)
+        self._batches = batches_to_try(job.experiment, kit, self._traits)
+        reads = job.resume and group.rank == 0
+        self._earlier = group.everyones(RunFolder(job.folder).read_info() if reads else {})[0]
+        """What a run that is being resumed has recorded."""
+
+    def engine(self) -> Engine:
+        engine = self._tuned() or self._plain()
+        return replace(engine, bf16=self._uses_bf16(engine))
+
+    def _tuned(self) -> Engine | None:
+        wanted = self._experiment.settings.engine.engine
+        if wanted == "plain" or (wanted == "auto" and self._earlier.get("engine") == "plain"):
+            return None
+        reason = self._anyones(why_not_tuned(self._reference, self._batches))
+        if reason is None:
+            return Tuned(self._kit.layout, bf16=False)
+        if wanted == "tuned":
+            require_tuned(reason)
+        self._note(f"The plain engine runs this model, not the tuned one: {reason}")
+        return None
+
+    def _plain(self) -> Engine:
+        engine = faithful_plain(self._reference, self._batches, self._traits.channels_last)
+        return replace(engine, channels_last=all(self._group.everyones(engine.channels_last)))
+
+    def _uses_bf16(self, engine: Engine) -> bool:
+        wanted, layout = self._experiment.settings.engine.precision, self._kit.layout
+        if wanted == "fp32" or layout.dtype != torch.float32:
+            return False
+        # It takes several samples to see whether they can be told apart.
+        batch = max(self._batches[-1], SMALL_BATCH, key=lambda batch: batch.size)
+        if wanted == "bf16":
+            reason = self._anyones(why_not_bf16(engine, self._reference, batch, forced=True))
+            require(reason is None, f"--precision bf16 cannot be used: {reason}; leave out --precision")
+            return True
+        if self._earlier.get("precision") == "fp32" or not all(
+            self._group.everyones(has_bf16(layout.device))
+        ):
+            return False
+        reason = self._anyones(
+            self._why_inputs_blur() or why_not_bf16(engine, self._reference, batch, forced=False)
+        )
+        if reason:
+            self._note(f"This run computes in fp32, not bf16: {reason}")
+        return reason is None
+
+    def _why_inputs_blur(self) -> str | None:
+        dataset = self._experiment.dataset
+        if dataset.images:
+            return None  # Pixels have no more bits than bf16.
+        count = np.clip(_INPUTS_TO_ROUND // np.prod(dataset.input_shape), 16, 2048)
+        return why_blurred(self._kit.spread_samples(min(int(count), len(dataset.train))))
+
+    def _anyones(self, reason: str | None) -> str | None:
+        return next(filter(None, self._group.everyones(reason)), None)
+
+
+def _note_how_it_is_called(kit: Kit, note: Note) -> None:
+    layout = kit.layout
+    head = layout.forward.heads[True]
+    if head.key is not None:
+        note(f"The loss uses output {head.key!r} of the model, and none of its others")
+    if head.activation:
+        note(f"The model ends in a {head.activation}, which the loss does not apply again")
+    for name, module in layout.model.named_modules():
+        if module in layout.frozen_modules and any(weight.requires_grad for weight in module.parameters()):
+            note(f"The model's part {name} was left in eval(), and trains in that mode")
+            break

@@ -3,9 +3,10 @@
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim import usercode
+from fedsim.data.dataset import Dataset
 from fedsim.errors import require
 from fedsim.hooks import Hooks
 from fedsim.models import catalog
@@ -15,6 +16,10 @@ from fedsim.stages.uplink import Uplink
 from fedsim.training import probe
 from fedsim.training.inputs import Inputs
 from fedsim.training.layout import STATISTICS, Layout, Rows
+from fedsim.training.model.devices import Redirect, move_other_tensors
+from fedsim.training.model.forward import Forward
+from fedsim.training.model.snapshot import undone
+from fedsim.training.model.state import HiddenState
 from fedsim.training.optimizer import RowOptimizer
 
 
@@ -25,14 +30,20 @@ class Kit:
         settings, dataset = experiment.settings, experiment.dataset
         seed, clients = settings.rounds.seed, experiment.plan.clients
         self._settings, self.algorithm = settings, settings.algorithm
-        model = catalog.build(settings.model.model, dataset.input_shape, dataset.classes, seed)
+        self.is_users_model = usercode.is_reference(settings.model.model)
+        # On the CPU whatever it says, so that every worker on any device draws the same weights.
+        with Redirect(torch.device("cpu")):
+            model = catalog.build(settings.model.model, dataset.input_shape, dataset.classes, seed)
         doubles = any(weight.dtype == torch.float64 for weight in model.parameters())
         dtype = torch.float64 if doubles else torch.float32
-        torch.manual_seed(derive(seed, "start"))
-        with usercode.blamed("cannot use the model"):
-            self.layout = Layout(model.to(device, dtype), self.algorithm.personal)
-        require(self.layout.shared["weights"], f"{settings.label} keeps all of this model's weights personal")
         self.inputs = Inputs(dataset, dataset.train, device, dtype)
+        with usercode.blamed("cannot use the model"):
+            model.to(device, dtype)
+            self.layout = (
+                self._study(model, dataset) if self.is_users_model else Layout(model, self.algorithm.personal)
+            )
+        require(self.layout.shared["weights"], f"{settings.label} keeps all of this model's weights personal")
+        torch.manual_seed(derive(seed, "start"))
         self.model = self.layout.read()
         """The server's model as one row. Its personal columns keep their first values."""
         self.optimizer = RowOptimizer(settings.optimizer)
@@ -56,10 +67,27 @@ class Kit:
         for uplink in self.uplinks.values():
             self.template |= uplink.state
 
+    def _study(self, model: nn.Module, dataset: Dataset) -> Layout:
+        """Find out how a user's model must be called, and what its clients must keep."""
+        move_other_tensors(model, self.samples.device)
+        forward = Forward(model)
+        # Its own `train` may freeze weights.
+        forward.set_training(True)
+        with usercode.blamed(f"the model fails on a batch of shape {[3, *dataset.input_shape]}"):
+            with undone(model):
+                forward.adapt(self.samples[:3], dataset.classes, dataset.label_values)
+            state = HiddenState(forward, self.samples)
+        forward.set_training(True)
+        return Layout(forward, self.algorithm.personal, state.carried, state.require_unchanged)
+
+    def spread_samples(self, count: int) -> Tensor:
+        """So many training inputs, from all over the set."""
+        return self.inputs[torch.linspace(0, len(self.inputs) - 1, count, dtype=torch.float64).long()]
+
     @cached_property
     def samples(self) -> Tensor:
-        """A few training inputs, from all over the set, to try the model on."""
-        return self.inputs[torch.linspace(0, len(self.inputs) - 1, probe.SAMPLES).long()]
+        """A few training inputs to try the model on."""
+        return self.spread_samples(probe.SAMPLES)
 
     @cached_property
     def statistics(self) -> Rows:

@@ -10,14 +10,15 @@ import fedsim
 from fedsim import usercode
 from fedsim.errors import require
 from fedsim.runtime import machine
-from fedsim.runtime.engine_choice import require_tuned
+from fedsim.runtime.engine_choice import SMALL_BATCH, require_tuned
 from fedsim.runtime.job import Experiment, Findings
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.memory import Footprint
 from fedsim.runtime.placement import Share, place
 from fedsim.stages.privacy import account
 from fedsim.training import probe
-from fedsim.training.engines import Plain
+from fedsim.training.checks.engines import why_not_tuned
+from fedsim.training.checks.reference import Reference
 
 
 def try_out(experiment: Experiment, share: Share) -> Findings:
@@ -35,14 +36,13 @@ def try_out(experiment: Experiment, share: Share) -> Findings:
         traits = probe.find_traits(kit.layout, kit.model, kit.samples, classes)
     require(
         not (settings.stages.dp_clip and traits.changes_buffers),
-        "this model's running statistics (BatchNorm) would leave each client without privacy noise; "
-        "use a model without them, such as cnn-gn, resnet18-gn or cnn2",
+        "what this model changes as it runs, such as BatchNorm's running statistics, would leave each client "
+        "without privacy noise; use a model without any, such as cnn-gn, resnet18-gn or cnn2",
     )
     Footprint(experiment, kit, traits).check(placement)
     # A GPU has other kernels, which its worker tries.
     if settings.engine.engine == "tuned" and placement.devices[0] == "cpu":
-        plain = Plain(kit.layout, False, traits.channels_last)
-        require_tuned(probe.why_not_tuned(plain, kit.model, kit.samples, classes))
+        require_tuned(why_not_tuned(Reference(kit.layout, kit.spread_samples, classes), [SMALL_BATCH]))
     privacy = None
     if settings.stages.dp_clip:
         logged = [number for number in range(1, plan.rounds + 1) if experiment.is_logged(number)]

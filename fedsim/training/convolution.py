@@ -57,7 +57,8 @@ def _conv2d(
 
 def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:
     joined = kernel.permute(0, 1, 3, 4, 2).flatten(0, 1).permute(0, 3, 1, 2)
-    bias, (stride, padding, dilation) = None if bias is None else bias.flatten(), steps
+    stride, padding, dilation = steps
+    bias = None if bias is None else bias.flatten().contiguous()
     output = F.conv2d(grouped(images), joined, bias, stride, padding, dilation, groups * len(images))
     return ungrouped(output, len(images))
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fedsim.training.modes import frozen_modules, set_training
+from fedsim.training.model.forward import Forward
+from fedsim.training.model.snapshot import Place
 
 Rows = dict[str, Tensor]
 KINDS = ("weights", "buffers", "counters")
-"""Trainable weights, floating-point buffers and integer buffers. All else in a model is constant."""
+"""Trainable weights, other floating-point values, and whole numbers. All else in a model is constant."""
 STATISTICS = KINDS[1:]
 
 
@@ -28,17 +29,22 @@ def shift(rows: Iterable[Tensor], changes: Tensor) -> None:
     """Add consecutive pieces of the flat `changes` to these single rows. Counters stay whole numbers."""
     start = 0
     for row in rows:
-        change = changes[start : (start := start + row.numel())]
+        change = changes[start : start + row.numel()]
+        start += row.numel()
         row += change if row.is_floating_point() else change.round().long()
 
 
 @dataclass(frozen=True)
 class Slot:
+    """One tensor of a model, or one Python number, and its columns in the rows."""
+
     names: list[str]
     """Its keys in the model's `state_dict`; a tied weight has several."""
-    homes: list[tuple[dict[str, Any], str]]
+    homes: list[tuple[Any, Any]]
     shape: torch.Size
     span: slice
+    dtype: torch.dtype | None
+    """The model's own, which may be narrower than the rows'. None for a Python number."""
 
     def view(self, rows: Tensor) -> Tensor:
         """[n, *shape]. Convolution kernels lie channels-last, as the fast kernels want them."""
@@ -50,7 +56,7 @@ class Slot:
 
     def entries(self, rows: Tensor) -> Rows:
         """A copy of the first row's value on the CPU, under each of its names."""
-        value = self.view(rows)[0].to("cpu", copy=True, memory_format=torch.contiguous_format)
+        value = self.view(rows)[0].to("cpu", self.dtype, copy=True, memory_format=torch.contiguous_format)
         return dict.fromkeys(self.names, value)
 
     def get(self) -> Any:
@@ -64,27 +70,43 @@ class Slot:
 
 
 class Layout:
-    """Within each kind, the tensors that clients share come first and their personal ones last."""
+    """A model, and the slot of each value that changes in it.
 
-    def __init__(self, model: nn.Module, personal: Callable[[nn.Module], bool]) -> None:
-        self.model = model
-        self.frozen_modules = frozen_modules(model)
+    Within each kind, the values that clients share come first and their personal ones last.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Forward,
+        personal: Callable[[nn.Module], bool],
+        carried: Iterable[Place] = (),
+        require_unchanged: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`carried` is what the model changes beside its weights and its usual buffers."""
+        self.forward = model if isinstance(model, Forward) else Forward(model)
+        self.model = model = self.forward.module
+        self.frozen_modules = self.forward.frozen_modules
         """The modules that stay in evaluation mode while the others train."""
-        found: dict[int, list[tuple[str, dict[str, Any], str]]] = {}
-        own = {id(inner) for outer in model.modules() if personal(outer) for inner in outer.modules()}
-        order: dict[int, tuple[str, bool]] = {}
-        for name, module, holder, key, kind in _changing(model):
-            found.setdefault(id(holder[key]), []).append((name, holder, key))
-            order[id(holder[key])] = kind, id(module) in own
+        self.require_unchanged = require_unchanged
+        """Raises if the model has changed something that has no slot."""
+        own = {inner for outer in model.modules() if personal(outer) for inner in outer.modules()}
+        tied: dict[object, list[tuple[Place, str]]] = {}
+        for place, kind in [*_usual(model), *map(_with_kind, carried)]:
+            identity = id(place.get()) if isinstance(place.get(), Tensor) else place.name
+            tied.setdefault(identity, []).append((place, kind))
         self.slots: dict[str, list[Slot]] = {kind: [] for kind in KINDS}
         self.size, self.shared = dict.fromkeys(KINDS, 0), dict.fromkeys(KINDS, 0)
-        for identity, (kind, is_own) in sorted(order.items(), key=lambda item: item[1][1]):
-            homes = [(holder, key) for _, holder, key in found[identity]]
-            tensor = homes[0][0][homes[0][1]]
-            span = slice(self.size[kind], self.size[kind] + tensor.numel())
-            self.slots[kind].append(Slot([name for name, _, _ in found[identity]], homes, tensor.shape, span))
+        for found in sorted(tied.values(), key=lambda found: found[-1][0].module in own):
+            place, kind = found[-1]
+            value = torch.as_tensor(place.get())
+            span = slice(self.size[kind], self.size[kind] + value.numel())
+            names = [home.name for home, _ in found]
+            homes = [(home.holder, home.key) for home, _ in found]
+            dtype = value.dtype if isinstance(place.get(), Tensor) else None
+            self.slots[kind].append(Slot(names, homes, value.shape, span, dtype))
             self.size[kind] = span.stop
-            self.shared[kind] += 0 if is_own else tensor.numel()
+            if place.module not in own:
+                self.shared[kind] = span.stop
         first = self.slots["weights"][0].get()
         self.device: torch.device = first.device
         self.dtype: torch.dtype = torch.promote_types(first.dtype, torch.float32)
@@ -97,7 +119,7 @@ class Layout:
 
     def set_training(self, training: bool) -> None:
         """Put the model in training or evaluation mode. Use this in place of `model.train()`."""
-        set_training(self.model, self.frozen_modules, training)
+        self.forward.set_training(training)
 
     def empty(self, count: int) -> Rows:
         dtypes = dict(zip(KINDS, (self.dtype, self.dtype, torch.int64), strict=True))
@@ -109,7 +131,7 @@ class Layout:
         rows = rows or self.empty(1)
         for kind in kinds:
             for slot in self.slots[kind]:
-                slot.view(rows[kind]).copy_(slot.get())
+                slot.view(rows[kind]).copy_(torch.as_tensor(slot.get()))
         return rows
 
     @torch.no_grad()
@@ -143,20 +165,30 @@ class Layout:
                 if slot.span.start >= start:
                     moved = replace(slot, span=slice(slot.span.start - start, slot.span.stop - start))
                     state |= moved.entries(own[f"own/{kind}"][None])
-        return state
+        return {name: value for name, value in state.items() if name in self._constants}
 
 
-def _changing(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str, str]]:
+def usual_kind(module: nn.Module, holder: Any, key: Any) -> str | None:
+    """The kind of row that holds this value of a module, whether or not it is seen to change."""
+    value = holder[key]
+    if holder is module._parameters:
+        return "weights" if value is not None and value.requires_grad else None
+    if holder is not module._buffers or value is None or key in module._non_persistent_buffers_set:
+        return None
+    if value.dtype == torch.int64:
+        return "counters"
+    # Masks hold booleans or infinities, and have no mean.
+    return "buffers" if value.is_floating_point() and value.isfinite().all() else None
+
+
+def _usual(model: nn.Module) -> Iterator[tuple[Place, str]]:
     for path, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
-        for key, weight in module._parameters.items():
-            if weight is not None and weight.requires_grad:
-                yield prefix + key, module, module._parameters, key, "weights"
-        for key, buffer in module._buffers.items():
-            # Masks hold booleans or infinities, and have no mean.
-            if buffer is None or key in module._non_persistent_buffers_set or buffer.dtype == torch.bool:
-                continue
-            if buffer.dtype == torch.int64:
-                yield prefix + key, module, module._buffers, key, "counters"
-            elif buffer.is_floating_point() and buffer.isfinite().all():
-                yield prefix + key, module, module._buffers, key, "buffers"
+        for holder in (module._parameters, module._buffers):
+            for key in holder:
+                kind = usual_kind(module, holder, key)
+                if kind is not None:
+                    yield Place(f"{path}.{key}" if path else key, holder, key, module), kind
+
+
+def _with_kind(place: Place) -> tuple[Place, str]:
+    return place, "buffers" if torch.as_tensor(place.get()).is_floating_point() else "counters"

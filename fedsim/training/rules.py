@@ -21,7 +21,8 @@ from fedsim.training.stacked import (
 
 
 def _joined(value: Operand | None, clients: int) -> Tensor | None:
-    return None if value is None else rows_of(value, clients).flatten()
+    # With one channel, `flatten` gives a strided view, which BatchNorm's CPU kernel reads as if it were dense.
+    return None if value is None else rows_of(value, clients).flatten().contiguous()
 
 
 @rule(F.linear)

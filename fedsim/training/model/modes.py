@@ -1,6 +1,4 @@
-"""Training and evaluation mode, for a model whose author has left some parts in `eval()`."""
-
-from collections.abc import Iterable
+"""The parts of a model that its author has left in `eval()`."""
 
 from torch import nn
 
@@ -16,12 +14,6 @@ def frozen_modules(model: nn.Module) -> set[nn.Module]:
         return in_evaluation
     parts = [module for module in in_evaluation if _has_only_frozen_weights(module)]
     return {module for part in parts for module in part.modules()} & in_evaluation
-
-
-def set_training(model: nn.Module, frozen: Iterable[nn.Module], training: bool) -> None:
-    model.train(training)
-    for module in frozen:
-        module.training = False
 
 
 def _has_only_frozen_weights(module: nn.Module) -> bool:

@@ -1,0 +1,1 @@
+"""The checks before a run: engines and precisions, held against the untouched module."""

@@ -1,0 +1,1 @@
+"""Calling a user's module as it is written: its modes, devices, outputs and hidden state."""

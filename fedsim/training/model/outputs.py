@@ -1,0 +1,121 @@
+"""Reading logits out of what a model returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedsim.errors import BadInput, require
+
+_MAIN_NAMES = ("logits", "out")
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Clone", "ToCopy")
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a model's output, in one of its two modes, becomes logits in the order of the data's classes."""
+
+    key: str | int | None = None
+    """Of the scores, within a tuple, a dict or an object."""
+    activation: Literal["softmax", "sigmoid"] | None = None
+    """The last layer, which is undone so that the loss does not apply a second one."""
+    width: int | None = None
+    """Scores for each sample. One stands for the second of two classes."""
+    columns: Tensor | None = None
+    """The score of each class, and then those of the labels that the data lacks."""
+
+    def select(self, output: Any) -> Any:
+        if self.key is None:
+            return output
+        if isinstance(self.key, int) or isinstance(output, Mapping):
+            return output[self.key]
+        return getattr(output, self.key)
+
+    def logits(self, scores: Tensor, batch: int) -> Tensor:
+        """[client, batch, width] from each client's selected scores."""
+        if self.width is not None and scores.ndim < 3:
+            # A bare `squeeze()` drops a batch of one, or a single score's axis.
+            scores = scores.reshape(len(scores), batch, self.width)
+        limits = torch.finfo(scores.dtype)
+        if self.activation == "softmax":
+            scores = scores.clamp(min=limits.tiny).log()
+        elif self.activation == "sigmoid":
+            scores = scores.clamp(limits.tiny, 1 - limits.eps).logit()
+        if self.width == 1:
+            return torch.cat([torch.zeros_like(scores), scores], 2)
+        return scores if self.columns is None else scores.index_select(2, self.columns)
+
+
+def find_head(
+    output: Any, batch: int, classes: int, labels: Sequence[int] | None, width: int | None = None
+) -> Head:
+    """Refuses an output that does not score the classes. `width` is known from the other mode, or None."""
+    parts = _parts(output)
+    shapes = [list(part.shape) for part in parts.values()]
+    found = shapes[0] if None in parts else f"a {type(output).__name__} of shapes {shapes}"
+    widths = {key: _width(part, batch) for key, part in parts.items()}
+    usable = [key for key, own in widths.items() if own >= classes or (own, classes) == (1, 2)]
+    require(
+        usable,
+        f"the model's output for {batch} samples is {found}, but this data needs [{batch}, {classes}]: "
+        "a score per class",
+    )
+    named = [key for key in usable if key in _MAIN_NAMES]
+    exact = [key for key in usable if widths[key] == (width or classes)]
+    require(
+        named or exact or len({widths[key] for key in usable}) == 1,
+        f"the model's output is {found}, and any of them could be the scores; "
+        'return the scores alone, or in a dict under "logits"',
+    )
+    key = (named or exact or usable)[0]
+    scores = parts[key]
+    columns = _columns(widths[key], classes, labels)
+    on_device = None if columns is None else torch.tensor(columns, device=scores.device)
+    return Head(key, _activation(scores), widths[key], on_device)
+
+
+def _parts(output: Any) -> dict[Any, Tensor]:
+    parts: Mapping[Any, Any]
+    if isinstance(output, Tensor):
+        parts = {None: output}
+    elif isinstance(output, Mapping):
+        parts = output
+    elif hasattr(output, "_asdict"):
+        parts = output._asdict()
+    elif isinstance(output, tuple | list):
+        parts = dict(enumerate(output))
+    else:
+        parts = {name: getattr(output, name, None) for name in _MAIN_NAMES}
+    return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+
+
+def _width(scores: Tensor, batch: int) -> int:
+    """0 for what cannot be scores."""
+    if not scores.is_floating_point() or scores.ndim not in (1, 2) or len(scores) != batch:
+        return 0
+    return scores.numel() // batch
+
+
+def _columns(width: int, classes: int, labels: Sequence[int] | None) -> list[int] | None:
+    """In a head that is wider than the classes present, label k is score k."""
+    if width <= classes or labels is None or list(labels) == list(range(classes)):
+        return None
+    if min(labels) < 0 or max(labels) >= width:
+        raise BadInput(
+            f"the model gives {width} scores, but the data has {classes} classes with labels from "
+            f"{min(labels)} to {max(labels)}; give a score for each class, or for each label from 0 up"
+        )
+    return [*labels, *sorted(set(range(width)) - set(labels))]
+
+
+def _activation(scores: Tensor) -> Literal["softmax", "sigmoid"] | None:
+    node = scores.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    if node is not None and node.name().startswith("Sigmoid"):
+        return "sigmoid"
+    # By value, since probabilities are also made by hand, or as the mean of an ensemble's.
+    adds_to_one = scores.ndim == 2 and bool(((scores.sum(1) - 1).abs() < 1e-3).all())
+    return "softmax" if adds_to_one and bool((scores >= 0).all()) else None
