@@ -182,7 +182,7 @@ class Tape(TorchDispatchMode):
         if shape not in self.tapes:
             self.calls = self.tapes[shape] = []
             with self:
-                return step()
+                return step.take()
         self.replays += 1
         for function, args, kwargs, outputs in self.tapes[shape]:
             for old, new in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):

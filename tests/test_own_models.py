@@ -102,7 +102,7 @@ def test_any_module_trains_as_in_plain_torch(tmp_path, name, arrays):
 )
 def test_a_faulty_model_is_explained(tmp_path, name, error, cause):
     with pytest.raises(error, match=cause):
-        run(tmp_path, FEATURES, own(name))
+        run(tmp_path, FEATURES, own(name), engine="plain")
     assert (tmp_path / "run").exists() == (error is RunFailed)
 
 

@@ -14,7 +14,7 @@ from fedsim.runtime.kit import Kit
 from fedsim.training.checks.engines import faithful_plain, why_not_tuned
 from fedsim.training.checks.precision import has_bf16, why_blurred, why_not_bf16
 from fedsim.training.checks.reference import Batch, Reference
-from fedsim.training.engines import Engine, Tuned
+from fedsim.training.engines import Engine, Plain, Tuned
 from fedsim.training.traits import Traits
 
 SMALL_BATCH = Batch(size=4, steps=2)
@@ -25,14 +25,25 @@ _INPUTS_TO_ROUND = 2**20
 Note = Callable[[str], None]
 
 
-def require_tuned(why_not: str | None) -> None:
-    require(why_not is None, f"--engine tuned cannot be used: {why_not}; leave out --engine")
-
-
 def choose_engine(job: Job, kit: Kit, group: Group, note: Note) -> Engine:
     """All workers get the same one. Raises `BadInput` if none trains the model as PyTorch does."""
     _note_how_it_is_called(kit, note)
     return _Choice(job, kit, group, note).engine()
+
+
+def refuse_early(experiment: Experiment, kit: Kit, traits: Traits, trains_here: bool) -> None:
+    """The quick part of the workers' checks, on the CPU, before a run has a folder."""
+    reference = Reference(kit.layout, kit.spread_samples, experiment.dataset.classes)
+    batches = [batch for batch in batches_to_try(experiment, kit, traits) if batch.steps > 1]
+    plain = Plain(kit.layout, bf16=False, channels_last=traits.channels_last)
+    if kit.is_users_model:
+        plain = faithful_plain(reference, batches, traits.channels_last)
+    if not trains_here:
+        return  # A GPU has other kernels, which its worker tries.
+    if experiment.settings.engine.engine == "tuned":
+        _require_tuned(why_not_tuned(reference, batches))
+    if experiment.settings.engine.precision == "bf16" and kit.is_users_model:
+        _require_bf16(why_not_bf16(plain, reference, batches[-1], forced=True))
 
 
 def batches_to_try(experiment: Experiment, kit: Kit, traits: Traits) -> list[Batch]:
@@ -74,7 +85,7 @@ class _Choice:
         if reason is None:
             return Tuned(self._kit.layout, bf16=False)
         if wanted == "tuned":
-            require_tuned(reason)
+            _require_tuned(reason)
         self._note(f"The plain engine runs this model, not the tuned one: {reason}")
         return None
 
@@ -89,8 +100,7 @@ class _Choice:
         # It takes several samples to see whether they can be told apart.
         batch = max(self._batches[-1], SMALL_BATCH, key=lambda batch: batch.size)
         if wanted == "bf16":
-            reason = self._anyones(why_not_bf16(engine, self._reference, batch, forced=True))
-            require(reason is None, f"--precision bf16 cannot be used: {reason}; leave out --precision")
+            _require_bf16(self._anyones(why_not_bf16(engine, self._reference, batch, forced=True)))
             return True
         if self._earlier.get("precision") == "fp32" or not all(
             self._group.everyones(has_bf16(layout.device))
@@ -112,6 +122,14 @@ class _Choice:
 
     def _anyones(self, reason: str | None) -> str | None:
         return next(filter(None, self._group.everyones(reason)), None)
+
+
+def _require_tuned(why_not: str | None) -> None:
+    require(why_not is None, f"--engine tuned cannot be used: {why_not}; leave out --engine")
+
+
+def _require_bf16(why_not: str | None) -> None:
+    require(why_not is None, f"--precision bf16 cannot be used: {why_not}; leave out --precision")
 
 
 def _note_how_it_is_called(kit: Kit, note: Note) -> None:

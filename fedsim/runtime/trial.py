@@ -10,15 +10,13 @@ import fedsim
 from fedsim import usercode
 from fedsim.errors import require
 from fedsim.runtime import machine
-from fedsim.runtime.engine_choice import SMALL_BATCH, require_tuned
+from fedsim.runtime.engine_choice import refuse_early
 from fedsim.runtime.job import Experiment, Findings
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.memory import Footprint
 from fedsim.runtime.placement import Share, place
 from fedsim.stages.privacy import account
 from fedsim.training import probe
-from fedsim.training.checks.engines import why_not_tuned
-from fedsim.training.checks.reference import Reference
 
 
 def try_out(experiment: Experiment, share: Share) -> Findings:
@@ -40,9 +38,7 @@ def try_out(experiment: Experiment, share: Share) -> Findings:
         "without privacy noise; use a model without any, such as cnn-gn, resnet18-gn or cnn2",
     )
     Footprint(experiment, kit, traits).check(placement)
-    # A GPU has other kernels, which its worker tries.
-    if settings.engine.engine == "tuned" and placement.devices[0] == "cpu":
-        require_tuned(why_not_tuned(Reference(kit.layout, kit.spread_samples, classes), [SMALL_BATCH]))
+    refuse_early(experiment, kit, traits, trains_here=placement.devices[0] == "cpu")
     privacy = None
     if settings.stages.dp_clip:
         logged = [number for number in range(1, plan.rounds + 1) if experiment.is_logged(number)]

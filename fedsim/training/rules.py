@@ -21,7 +21,7 @@ from fedsim.training.stacked import (
 
 
 def _joined(value: Operand | None, clients: int) -> Tensor | None:
-    # With one channel, `flatten` gives a strided view, which BatchNorm's CPU kernel reads as if it were dense.
+    # With one channel, `flatten` gives a strided view, which BatchNorm's CPU kernel misreads as dense.
     return None if value is None else rows_of(value, clients).flatten().contiguous()
 
 
