@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from fedsim import pinning, usercode
+from fedsim.identity import built_in
 from fedsim.identity.code import read_code
 from fedsim.settings.run import resolve
 
@@ -129,6 +130,29 @@ def test_code_that_is_reached_indirectly_counts(tmp_path, text):
 def test_built_ins_and_installed_packages_are_not_the_users_code():
     assert resolve({"algo": "fedprox", "model": "torchvision.models:resnet18"}).with_code().code.digests == {}
     assert digest(torch.nn.Linear) is None
+
+
+def test_the_record_of_the_built_in_algorithms_is_current():
+    stale = [name for name, digest in built_in.recorded().items() if built_in.current().get(name) != digest]
+    assert built_in.recorded() and not stale, "run `python -m fedsim.identity.built_in`"
+
+
+def test_an_edit_to_a_built_in_algorithm_or_its_parent_is_the_users_code():
+    def digests(old, new):
+        parent = built_in.FOLDER / "fedavg.py"
+        with pinning.pinned({parent: parent.read_bytes().replace(old, new)}):
+            return [
+                resolve({"algo": algo}).with_code().code.digests for algo in ("fedavg", "fedprox", "easgd")
+            ]
+
+    assert digests(b"class ", b"# A comment.\nclass ") == [{}, {}, {}]
+    assert [list(found) for found in digests(b'mean["delta"]', b'-mean["delta"]')] == [["algo"], ["algo"], []]
+
+
+def test_a_file_that_is_dropped_among_the_built_ins_is_the_users_code(monkeypatch):
+    others = {name: digest for name, digest in built_in.recorded().items() if name != "easgd.py"}
+    monkeypatch.setattr(built_in, "recorded", lambda: others)
+    assert list(resolve({"algo": "easgd"}).with_code().code.digests) == ["algo"]
 
 
 def test_an_imported_object_has_the_digest_of_its_place(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim import usercode
-from fedsim.identity import syntax
+from fedsim.identity import built_in, syntax
 from fedsim.identity.syntax import EVERYTHING
 
 
@@ -59,11 +59,9 @@ class Files:
 
     def outlines(self) -> list[Any]:
         """What is needed of each file. Their names and places are left out, so that a project can move."""
-        outlines = [syntax.outline(self._needed(path)) for path in self.texts if not self._is_built_in(path)]
+        own = [path for path, text in self.texts.items() if not built_in.is_unedited(path, text)]
+        outlines = [syntax.outline(self._needed(path)) for path in own]
         return sorted(filter(None, outlines), key=repr)
-
-    def _is_built_in(self, path: Path) -> bool:
-        return path.parent == (Path(usercode.__file__).parent / "algorithms").resolve()
 
     def statements(self, path: Path) -> list[ast.stmt]:
         """A broken file has none. Whatever runs it will report the line, and it may never be run."""

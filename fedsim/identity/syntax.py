@@ -69,6 +69,9 @@ def outline(node: Any) -> Any:
         return [outline(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
         return node
+    if isinstance(node, ast.JoinedStr):
+        # Some versions of Python put empty pieces of text into an f-string.
+        return ["JoinedStr", [outline(piece) for piece in node.values if getattr(piece, "value", None) != ""]]
     # Unlike `ast.dump`, this is not changed by the empty fields that a newer Python adds.
     parts = [(name, outline(value)) for name, value in ast.iter_fields(node) if value not in (None, [])]
     return [type(node).__name__, *parts]
