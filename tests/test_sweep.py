@@ -37,6 +37,7 @@ from fedsim.cli.main import main
 from fedsim.results.folder import RunFolder
 from fedsim.results.run import Run
 from fedsim.runtime.placement import Share
+from fedsim.settings import algorithms
 from fedsim.sweep import pool
 from fedsim.sweep.folder import SweepFolder
 
@@ -107,6 +108,14 @@ def test_flags_win_over_a_config_and_tables_over_its_top():
         "fedavg lr=2",
     ]
     assert {point.settings.rate.lr for point in points("--config", "grid.toml", "--lr", "7")} == {7}
+
+
+def test_by_default_every_algorithm_but_sync_does_the_same_local_work():
+    work = {}
+    for point in points("--algo", *algorithms.shipped()):
+        rounds = point.settings.rounds
+        work[point.label] = (rounds.tau, rounds.local_epochs, rounds.batch_size, rounds.epochs, rounds.rounds)
+    assert [name for name in work if work[name] != work["localsgd"]] == ["sync"]
 
 
 def test_the_shipped_study(capsys):
@@ -323,7 +332,8 @@ def test_it_goes_past_diverged_and_failed_runs_and_then_resumes_the_failed(monke
     assert_same_run(folders()["saboteur"], alone.path)
 
 
-def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_leaves_no_process_and_the_same_command_goes_on(number):
     flags = f"--algo {SABOTEUR}:Saboteur --seed 0 1 2 --tau 100 --eval-every 1"
     script = (
         "import sys; from fedsim.cli.main import main; s = main(); print('torch' in sys.modules); exit(s)"
@@ -333,7 +343,7 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on():
     ) as process:
         until(lambda: all(rows(f"runs/sweep/saboteur_seed={seed}") for seed in (0, 1)))
         family = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, number)
         out, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 130 and out.endswith("False\n")
     assert errors == "fedsim: interrupted (2 interrupted, 1 new); the same command goes on from here\n"
