@@ -215,6 +215,16 @@ def test_sending_an_object_to_a_worker_does_not_change_it():
     assert digest(sent) == digest(typed(text))
 
 
+def test_tensors_count_by_their_values_however_they_are_stored():
+    def holding(tensor):
+        return digest(lambda: tensor)
+
+    grid = torch.arange(6.0).view(2, 3)
+    assert holding(grid[:1, 1]) == holding(torch.ones(1)) != holding(grid[:1, 2])
+    assert holding(grid.to_sparse()) == holding(grid) != holding(grid.to("meta"))
+    assert holding(grid.bfloat16()) != holding(grid.bfloat16() + 1)
+
+
 def test_a_data_function_that_fills_its_cache_is_the_same_code():
     cell = "cache = []\ndef read(): return 1\ndef net(): cache.append(read())"
     function = typed(cell)

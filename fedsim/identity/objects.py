@@ -71,11 +71,10 @@ class Objects:
         if isinstance(value, set | frozenset):
             return sorted(map(self.digest, value))
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return [str(value.dtype), value.shape, hashlib.sha256(value.ravel().view(np.uint8)).hexdigest()]
+            data = value.ravel().view(np.uint8).data
+            return [str(value.dtype), value.shape, hashlib.sha256(data).hexdigest()]
         if torch and isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-            dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-            data = dense.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            return [str(value.dtype), tuple(value.shape), value.requires_grad, data]
+            return [str(value.dtype), tuple(value.shape), value.requires_grad, _values_of(value)]
         if isinstance(value, CodeType):
             return _code_parts(value)
         if isinstance(value, ModuleType):
@@ -91,9 +90,11 @@ class Objects:
 
     def _imported(self, module: ModuleType, name: str) -> list[Any]:
         file = getattr(module, "__file__", None) or ""
-        if file.endswith(".py") and usercode.is_users(file):
+        if module.__name__.partition(".")[0] == "torch" or not usercode.is_users(file):
+            return [module.__name__, name]
+        if file.endswith(".py"):
             self._files.add_file(Path(file), [name.partition(".")[0]])
-        if name == EVERYTHING and usercode.is_users(file):
+        if name == EVERYTHING:
             # A package brings along those of its modules that have been imported.
             for other in [each for each in list(sys.modules) if each.startswith(f"{module.__name__}.")]:
                 self._files.add_module(other, [EVERYTHING])
@@ -121,6 +122,17 @@ class Objects:
         if not self._variables:
             outer = {name: each for name, each in outer.items() if callable(each) or inspect.ismodule(each)}
         return [code, function.__defaults__, function.__kwdefaults__, vars(function), outer]
+
+
+def _values_of(tensor: Any) -> np.ndarray | None:
+    """A tensor's values as bytes, since NumPy lacks some of torch's types."""
+    import torch
+
+    if tensor.is_meta:
+        return None
+    dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    plain = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu").copy_(dense.flatten())
+    return plain.view(torch.uint8).numpy()
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
