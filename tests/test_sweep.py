@@ -36,9 +36,11 @@ from fedsim.cli import sweep
 from fedsim.cli.main import main
 from fedsim.results.folder import RunFolder
 from fedsim.results.run import Run
+from fedsim.runtime.launch import Outcome
 from fedsim.runtime.placement import Share
+from fedsim.runtime.pulse import STOP_SIGNALS
 from fedsim.settings import algorithms
-from fedsim.sweep import pool
+from fedsim.sweep import pool, preflight
 from fedsim.sweep.folder import SweepFolder
 
 SMALL = "--dataset blobs.npz --model linear --rounds 4 --batch-size 8 --device cpu --workers 1 --jobs 2"
@@ -332,8 +334,20 @@ def test_it_goes_past_diverged_and_failed_runs_and_then_resumes_the_failed(monke
     assert_same_run(folders()["saboteur"], alone.path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
-def test_a_signal_leaves_no_process_and_the_same_command_goes_on(number):
+@pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
+def test_every_stop_signal_reaches_the_run_under_way_and_starts_no_other(number, monkeypatch, capsys):
+    def signalled_launch(given, share, stop):
+        signal.pthread_kill(threading.main_thread().ident, number)
+        assert stop.wait(PATIENCE)
+        return Outcome(given["out"], "interrupted", "")
+
+    monkeypatch.setattr(pool, "launch", signalled_launch)
+    monkeypatch.setattr(preflight, "try_all", lambda points: [])
+    assert run_sweep("--seed 0 1 --jobs 1") == 130
+    assert "1 interrupted, 1 new" in capsys.readouterr().err
+
+
+def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on():
     flags = f"--algo {SABOTEUR}:Saboteur --seed 0 1 2 --tau 100 --eval-every 1"
     script = (
         "import sys; from fedsim.cli.main import main; s = main(); print('torch' in sys.modules); exit(s)"
@@ -343,7 +357,7 @@ def test_a_signal_leaves_no_process_and_the_same_command_goes_on(number):
     ) as process:
         until(lambda: all(rows(f"runs/sweep/saboteur_seed={seed}") for seed in (0, 1)))
         family = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, number)
+        os.killpg(process.pid, signal.SIGINT)
         out, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 130 and out.endswith("False\n")
     assert errors == "fedsim: interrupted (2 interrupted, 1 new); the same command goes on from here\n"
