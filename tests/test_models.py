@@ -92,7 +92,6 @@ def with_idle_lazy_layer(shape, classes):
         (7, "--model takes a name"),
         ("cnn", r"takes images.*\(5,\).*--model mlp"),
         (nn.Linear(5, 10), "return it from one"),
-        (lambda: nn.Linear(5, 10), "takes 0 positional arguments"),
         (lambda shape, classes: None, "must return a torch.nn.Module, not NoneType"),
         (lambda shape, classes: nn.Linear(shape, classes), r"test_models.py, line \d+: \(lambda"),
         (lambda shape, classes: nn.Linear(5, 10).requires_grad_(False), "no trainable weights"),

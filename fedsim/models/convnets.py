@@ -3,7 +3,7 @@
 from torch import nn
 
 from fedsim.errors import require
-from fedsim.models.layers import Norm, Shape, conv3x3
+from fedsim.models.layers import Norm, Shape, conv3x3, group_norm
 
 CNN_WIDTHS = (32, 64, 128, 128)
 VGG_WIDTHS = (64, 128, 256, 512, 512)
@@ -22,6 +22,10 @@ def cnn(shape: Shape, classes: int, norm: Norm = nn.BatchNorm2d) -> nn.Module:
         layers += [norm(channels_out), nn.ReLU()]
         channels = channels_out
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, classes))
+
+
+def cnn_gn(shape: Shape, classes: int) -> nn.Module:
+    return cnn(shape, classes, group_norm)
 
 
 def lenet(shape: Shape, classes: int) -> nn.Module:
@@ -66,7 +70,15 @@ def cnn2(shape: Shape, classes: int) -> nn.Module:
     return model
 
 
-def vgg(shape: Shape, classes: int, depths: tuple[int, ...]) -> nn.Module:
+def vgg11(shape: Shape, classes: int) -> nn.Module:
+    return _vgg(shape, classes, depths=(1, 1, 2, 2, 2))
+
+
+def vgg16(shape: Shape, classes: int) -> nn.Module:
+    return _vgg(shape, classes, depths=(2, 2, 3, 3, 3))
+
+
+def _vgg(shape: Shape, classes: int, depths: tuple[int, ...]) -> nn.Module:
     channels, height, width = shape
     layers: list[nn.Module] = []
     for stage, (depth, channels_out) in enumerate(zip(depths, VGG_WIDTHS, strict=True)):

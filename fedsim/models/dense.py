@@ -22,3 +22,11 @@ class Dense(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Integer features, such as counts, stay int64 in the data because an embedding needs them so.
         return self.layers(x if x.is_floating_point() else x.float())
+
+
+def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return Dense(shape, classes, MLP_WIDTHS)
+
+
+def linear(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return Dense(shape, classes, hidden=())

@@ -5,14 +5,18 @@ from collections import OrderedDict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedsim.models.layers import Norm, Shape, conv3x3
+from fedsim.models.layers import Norm, Shape, conv3x3, group_norm
 
 
 class Block(nn.Module):
+    """Two convolutions, added to their input."""
+
     def __init__(self, width_in: int, width: int, stride: int, norm: Norm) -> None:
         super().__init__()
-        self.conv1, self.norm1 = conv3x3(width_in, width, stride), norm(width)
-        self.conv2, self.norm2 = conv3x3(width, width), norm(width)
+        self.conv1 = conv3x3(width_in, width, stride)
+        self.norm1 = norm(width)
+        self.conv2 = conv3x3(width, width)
+        self.norm2 = norm(width)
         self.shortcut = nn.Sequential()
         if stride != 1 or width_in != width:
             self.shortcut.extend([nn.Conv2d(width_in, width, 1, stride, bias=False), norm(width)])
@@ -27,8 +31,10 @@ class WideBlock(nn.Module):
 
     def __init__(self, width_in: int, width: int, stride: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.BatchNorm2d(width_in), conv3x3(width_in, width, stride)
-        self.norm2, self.conv2 = nn.BatchNorm2d(width), conv3x3(width, width)
+        self.norm1 = nn.BatchNorm2d(width_in)
+        self.conv1 = conv3x3(width_in, width, stride)
+        self.norm2 = nn.BatchNorm2d(width)
+        self.conv2 = conv3x3(width, width)
         reshapes = stride != 1 or width_in != width
         self.shortcut = nn.Conv2d(width_in, width, 1, stride, bias=False) if reshapes else None
 
@@ -51,7 +57,15 @@ def resnet18(shape: Shape, classes: int, norm: Norm = nn.BatchNorm2d) -> nn.Modu
     return nn.Sequential(parts)
 
 
-def wide_resnet(shape: Shape, classes: int, depth: int, widen: int) -> nn.Module:
+def resnet18_gn(shape: Shape, classes: int) -> nn.Module:
+    return resnet18(shape, classes, group_norm)
+
+
+def wrn28_10(shape: Shape, classes: int) -> nn.Module:
+    return _wide_resnet(shape, classes, depth=28, widen=10)
+
+
+def _wide_resnet(shape: Shape, classes: int, depth: int, widen: int) -> nn.Module:
     width_in = 16
     parts = OrderedDict[str, nn.Module](stem=conv3x3(shape[0], width_in))
     for stage, width in enumerate((16 * widen, 32 * widen, 64 * widen), start=1):

@@ -1,0 +1,90 @@
+"""Building a user's own model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from fedsim import usercode
+from fedsim.errors import BadInput, require
+from fedsim.models import signature
+from fedsim.models.synchronised import refuse_synchronised
+from fedsim.seeding import derive, seeded
+
+
+def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
+    name = usercode.describe(spec)
+    # A file runs only once, so it must not draw from the stream of the first build alone.
+    with _seeded_everywhere(derive(seed, "model file")):
+        function = usercode.load(spec)
+    require(
+        callable(function) and not isinstance(function, nn.Module),
+        f"{name} is not a function or class that makes a model; to use a model that you have, "
+        "return it from one",
+    )
+    try:
+        calls = signature.calls(function, shape, classes)
+    except BadInput as error:
+        raise BadInput(f"{name}: {error}") from None
+    failures = []
+    for call in calls:
+        with _seeded_everywhere(derive(seed, "model")):
+            try:
+                with usercode.blamed(f"cannot build the model with {name}{call}"):
+                    model = function(*call.args, **call.keywords)
+            except BadInput as error:
+                failures.append(error)
+            else:
+                return _finish(name, model, shape)
+    raise BadInput("\n".join(map(str, failures))) from failures[0].__cause__
+
+
+@contextmanager
+def _seeded_everywhere(seed: int) -> Iterator[None]:
+    """Seed the GPUs too: layers that are made on one draw their weights from its generator."""
+    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with seeded(seed), torch.random.fork_rng(devices=in_use):
+        torch.cuda.manual_seed_all(seed)
+        yield
+
+
+def _finish(name: str, model: Any, shape: tuple[int, ...]) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise BadInput(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
+    refuse_synchronised(model)
+    if _has_lazy_layers(model):
+        with usercode.blamed(f"cannot size the lazy layers of {name}"):
+            _size_lazy_layers(model, shape)
+        require(
+            not _has_lazy_layers(model),
+            f"{name} has a lazy layer that its forward never calls in evaluation mode; give it its size",
+        )
+    require(
+        any(weight.requires_grad for weight in model.parameters()),
+        f"the model from {name} has no trainable weights; unfreeze some, and keep layers in an "
+        "nn.ModuleList, not a list",
+    )
+    return model
+
+
+def _has_lazy_layers(model: nn.Module) -> bool:
+    return any(is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _size_lazy_layers(model: nn.Module, shape: tuple[int, ...]) -> None:
+    """One pass in evaluation mode, which leaves running statistics as they are."""
+    modes = {module: module.training for module in model.modules()}
+    weight = next(model.parameters(), torch.empty(0))
+    batch = torch.zeros(2, *shape, dtype=weight.dtype, device=weight.device)
+    with torch.no_grad():
+        try:
+            model.eval()(batch)
+        except RuntimeError:
+            if not any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in modes):
+                raise
+            model(batch.long())
+    for module, training in modes.items():
+        module.training = training
