@@ -34,13 +34,14 @@ def _algorithms() -> str:
     for name in algorithms.files():
         try:
             algorithm = algorithms.find(name)[1]
-            summary, own = (
-                (inspect.getdoc(algorithm) or "").partition("\n")[0],
-                flags.describe(algorithm, indent=6),
-            )
+            summary = (inspect.getdoc(algorithm) or "").partition("\n")[0]
+            own_flags = flags.describe(algorithm, indent=6)
         except BadInput as error:
-            summary, own = f"cannot be used: {error}", ""
-        lines += filter(None, [_table({name: summary}), own])
+            summary = f"cannot be used: {error}"
+            own_flags = ""
+        lines.append(_table({name: summary}))
+        if own_flags:
+            lines.append(own_flags)
     return "\n".join(lines)
 
 

@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
     figures.check_suffix(picture)
     with scratch_folder() as scratch:
         experiment = set_up(settings, scratch)
-    counts, sizes = experiment.class_counts, experiment.plan.sizes
+    counts = experiment.class_counts
+    sizes = experiment.plan.sizes
     print(
         f"{experiment.settings.data.partition}: {sizes.sum():,} samples over {len(sizes):,} clients; "
         f"smallest {sizes.min():,}, median {np.median(sizes):,.0f}, largest {sizes.max():,}"

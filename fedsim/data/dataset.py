@@ -44,6 +44,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The splits of a data set, and what is needed to feed their samples to a model."""
+
     train: Split
     test: Split
     val: Split | None

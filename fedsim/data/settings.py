@@ -19,23 +19,21 @@ DATASETS = {
     "emnist": "112,800 handwritten characters of 28×28 in 47 balanced classes",
     "synthetic": "10,000 generated images shaped like CIFAR-10; nothing to download",
 }
-PARTITIONS = {
-    "iid": "equal random shares",
-    "dirichlet": "dirichlet:0.5 draws each class's shares over the clients; smaller is more skewed",
-    "dirichlet-capped": "dirichlet-capped:0.5 is NIID-Bench's: a client with 1/N of the data gets no more",
-    "labels": "labels:2 gives each client 2 classes",
-    "shards": "shards:2 gives each client 2 equal slices of the label-sorted data",
-    "dominant": "dominant:0.64 takes 64% of each client's data from one class, as far as it lasts",
-    "quantity": "quantity:0.5 draws the clients' sizes from a Dirichlet; labels are IID",
-    "natural": "the data's own client ids",
+# Each partition's default number, if it takes one, and its summary. Its rule has the same name in schemes.py.
+_PARTITIONS = {
+    "iid": (None, "equal random shares"),
+    "dirichlet": (0.5, "draws each class's shares over the clients; smaller is more skewed"),
+    "dirichlet-capped": (0.5, "is NIID-Bench's: a client with 1/N of the data gets no more"),
+    "labels": (2, "gives each client 2 classes"),
+    "shards": (2, "gives each client 2 equal slices of the label-sorted data"),
+    "dominant": (0.64, "takes 64% of each client's data from one class, as far as it lasts"),
+    "quantity": (0.5, "draws the clients' sizes from a Dirichlet; labels are IID"),
+    "natural": (None, "the data's own client ids"),
 }
-_DEFAULT_NUMBERS = {
-    "dirichlet": 0.5,
-    "dirichlet-capped": 0.5,
-    "labels": 2,
-    "shards": 2,
-    "dominant": 0.64,
-    "quantity": 0.5,
+_DEFAULT_NUMBERS = {kind: number for kind, (number, _) in _PARTITIONS.items()}
+PARTITIONS = {
+    kind: f"{kind}:{number} {summary}" if number else summary
+    for kind, (number, summary) in _PARTITIONS.items()
 }
 
 
@@ -88,7 +86,7 @@ def parse_partition(spec: str) -> tuple[str, float]:
         fold(spec.partition(":")[0]) != "noniid",
         "say which non-IID partition, as in --partition dirichlet:0.5",
     )
-    kind, number = choose_with_number("partition", spec, dict.fromkeys(PARTITIONS) | _DEFAULT_NUMBERS)
+    kind, number = choose_with_number("partition", spec, _DEFAULT_NUMBERS)
     if number is None:
         return kind, 0
     example = f"as in {kind}:{_DEFAULT_NUMBERS[kind]}"

@@ -17,7 +17,8 @@ def hold_out(labels: np.ndarray, fraction: float, owners: np.ndarray | None) -> 
     spare = np.ones(len(order), bool)
     for groups in (labels, owners):
         if groups is not None:
-            spare[::-1][np.unique(groups[order[::-1]], return_index=True)[1]] = False
+            last_of_each = len(order) - 1 - np.unique(groups[order[::-1]], return_index=True)[1]
+            spare[last_of_each] = False
     count = max(1, round(fraction * len(labels)))
     require(
         count <= spare.sum(),

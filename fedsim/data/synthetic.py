@@ -13,11 +13,19 @@ from numpy.random import Generator
 from fedsim.data.arrays import Arrays, Samples
 from fedsim.seeding import stream
 
-TRAIN, TEST, CLASSES = 10_000, 2_000, 10
-SIDE, MOTIF_SIDE, MOTIFS_PER_CLASS = 32, 8, 3
-OWN_STAMPS, FOREIGN_STAMPS = 3, 2
+TRAIN = 10_000
+TEST = 2_000
+CLASSES = 10
+SIDE = 32
+MOTIF_SIDE = 8
+MOTIFS_PER_CLASS = 3
+OWN_STAMPS = 3
+FOREIGN_STAMPS = 2
 # Amplitudes, in grey levels. The pattern sets the difficulty: at 6, cnn passes 90% within three epochs.
-MOTIF, PATTERN, CLUTTER, NOISE = 60, 2.5, 30, 30
+MOTIF = 60
+PATTERN = 2.5
+CLUTTER = 30
+NOISE = 30
 _BLOCK = 500
 
 
