@@ -6,6 +6,7 @@ import http.server
 import io
 import os
 import pickle
+import shutil
 import socket
 import struct
 import subprocess
@@ -196,6 +197,14 @@ def test_repacked_files_count_only_for_the_set_that_their_folder_names(tmp_path,
     assert np.array_equal(load(tmp_path, "mnist", data_dir=str(folder)).train.inputs()[:, 0], GREY)
 
 
+def test_the_cache_follows_files_that_have_no_published_checksum(tmp_path, root):
+    assert np.array_equal(load(tmp_path, "mnist").train.inputs()[:, 0], GREY)
+    (root / "MNIST/raw/train-images-idx3-ubyte").write_bytes(idx(GREY // 2))
+    assert np.array_equal(load(tmp_path, "mnist").train.inputs()[:, 0], GREY // 2)
+    shutil.rmtree(root / "MNIST")
+    assert np.array_equal(load(tmp_path, "mnist").train.inputs()[:, 0], GREY)
+
+
 @pytest.mark.parametrize("fault", ["cut", "stall", "portal", "silent"])
 def test_a_failed_download_is_named_leaves_nothing_and_heals(tmp_path, server, monkeypatch, fault):
     with monkeypatch.context() as patch:
@@ -315,6 +324,7 @@ def test_many_processes_on_an_empty_cache_fill_it_once(tmp_path):
 def test_synthetic_is_shaped_like_cifar_and_defeats_a_linear_model(tmp_path, server):
     dataset = load(tmp_path, "synthetic")
     assert (dataset.input_shape, dataset.augment, server.served) == ((3, 32, 32), False, [])
+    assert dataset.fingerprint == "6a3351c8", "other images need a new cache.VERSION, and strand stored runs"
     assert np.bincount(dataset.train.labels).tolist() == [synthetic.TRAIN // 10] * 10
     train, test = (
         split.inputs().reshape(-1, 3, 8, 4, 8, 4).mean((3, 5)).reshape(-1, 192) - 128

@@ -24,7 +24,8 @@ def cached(name: str, root: Path, scratch: Path, make: Callable[[], Arrays]) -> 
     # The second place is named after the data folder, so that it never stands in for another one.
     places = [root / FOLDER / entry, home / "fedsim" / FOLDER / f"{entry}-{store.digest(str(root))}"]
     for place in places:
-        if dataset := store.read(place):
+        dataset = store.read(place)
+        if dataset:
             return dataset
     make = cache(make)
     for place in places:

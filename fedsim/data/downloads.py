@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.data import store
 from fedsim.data.arrays import Arrays, Samples, note, tidy
 from fedsim.errors import BadInput
 from fedsim.files import replacing
@@ -51,11 +52,25 @@ def find_root(name: str, given: Path) -> Path:
     return given
 
 
+def cache_name(name: str, given: Path) -> str:
+    """The set's name in the cache. It changes with the MNIST-style files, which anything may replace."""
+    if name.startswith("cifar"):  # torchvision holds each of its files against the published checksum
+        return name
+    pattern = f"emnist-{_EMNIST_SPLIT}-*-ubyte*" if name == "emnist" else "t*-ubyte*"
+    checksums = []
+    for folder in sorted({given, find_root(name, given) / SOURCES[name][1]}):
+        for file in sorted(folder.glob(pattern)):
+            with suppress(OSError):
+                checksums.append(store.checksum(file))
+    return f"{name}-{store.digest(checksums)}" if checksums else name
+
+
 def read(name: str, given: Path, scratch: Path) -> Arrays:
     """Read the set, downloading what is not there. Files that are there are never unpacked over."""
     from torchvision import datasets
 
-    source, root = getattr(datasets, SOURCES[name][0]), find_root(name, given)
+    source = getattr(datasets, SOURCES[name][0])
+    root = find_root(name, given)
     inside = Path() if name.startswith("cifar") else Path(SOURCES[name][1])
     archives = _archives(source)
 
@@ -71,7 +86,8 @@ def read(name: str, given: Path, scratch: Path) -> Arrays:
             return _arrays(name, source, root)
         # MNIST's files are named as Fashion-MNIST's are, so without a checksum only their folder tells.
         for folder in (root / inside, given) if fold(given.name) == fold(name) else (root / inside,):
-            if paths := _repacked(archives, folder):
+            paths = _repacked(archives, folder)
+            if paths:
                 with suppress(Exception):
                     return unpacked(paths)
     paths = [path or _download(name, each, root / inside) for each, path in zip(archives, found, strict=True)]
@@ -167,7 +183,10 @@ def _unpack(archives: list[Path], folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     for archive in archives:
-        (extract_archive if archive.suffix else shutil.copy)(archive, folder)
+        if archive.suffix:
+            extract_archive(archive, folder)
+        else:
+            shutil.copy(archive, folder)
     for inner in folder.glob(f"gzip/emnist-{_EMNIST_SPLIT}-*.gz"):
         extract_archive(inner, folder)
 

@@ -61,7 +61,8 @@ def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
         return cached(name, settings.root, scratch, synthetic.generate)
     require(not os.path.isfile(settings.root), f"--data-dir takes a folder, and {settings.root} is a file")
     root = downloads.find_root(name, settings.root)
-    return cached(name, root, scratch, lambda: downloads.read(name, settings.root, scratch))
+    entry = downloads.cache_name(name, settings.root)
+    return cached(entry, root, scratch, lambda: downloads.read(name, settings.root, scratch))
 
 
 def _read_own(spec: str) -> Arrays:
@@ -86,10 +87,13 @@ def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
         if limit and limit < len(rows[name]):
             rows[name] = subsets.pick(sources[name].labels, limit, f"{name} subset")
     if settings.val_fraction:
-        train, kept = dataset.train, rows["train"]
+        train = dataset.train
+        kept = rows["train"]
         ids = None if train.owners is None else train.owners[kept]
         stay, held = subsets.hold_out(train.labels[kept], settings.val_fraction, ids)
-        sources["val"], rows["train"], rows["val"] = train, kept[stay], kept[held]
+        sources["val"] = train
+        rows["train"] = kept[stay]
+        rows["val"] = kept[held]
     if all(len(rows[name]) == len(split) for name, split in sources.items()):
         return dataset
 

@@ -28,7 +28,7 @@ def write(folder: Path, arrays: Arrays) -> Dataset:
         "images": images,
         "mean": mean,
         "std": std,
-        "files": {file.name: _checksum(file) for file in files if file.exists()},
+        "files": {file.name: checksum(file) for file in files if file.exists()},
     }
     with replacing(folder / MANIFEST) as partial:
         partial.write_text(json.dumps({"facts": facts, "digest": digest(facts)}, indent=1))
@@ -41,7 +41,7 @@ def read(folder: Path) -> Dataset | None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         facts = manifest["facts"]
         whole = manifest["digest"] == digest(facts) and all(
-            _checksum(folder / name) == expected for name, expected in facts["files"].items()
+            checksum(folder / name) == expected for name, expected in facts["files"].items()
         )
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -65,12 +65,12 @@ def digest(facts: Any) -> str:
     return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
+def checksum(path: Path) -> int:
+    total = 0
     with path.open("rb") as file:
         while block := file.read(1 << 18):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+            total = zlib.crc32(block, total)
+    return total
 
 
 def _channel_statistics(images: np.ndarray) -> tuple[list[float], list[float]]:
@@ -79,8 +79,10 @@ def _channel_statistics(images: np.ndarray) -> tuple[list[float], list[float]]:
     squares = np.einsum("nchw,nchw->c", images, images, dtype=np.int64).tolist()
     count = images[:, 0].size
     spreads = [(count * square - total**2) ** 0.5 for total, square in zip(sums, squares, strict=True)]
+    means = [total / count / 255 for total in sums]
     # A constant channel, such as an opaque alpha, is left unscaled.
-    return [total / count / 255 for total in sums], [spread / count / 255 or 1.0 for spread in spreads]
+    deviations = [spread / count / 255 if spread else 1.0 for spread in spreads]
+    return means, deviations
 
 
 def _dataset(folder: Path, facts: dict[str, Any]) -> Dataset:
