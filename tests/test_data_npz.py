@@ -141,6 +141,16 @@ MANY = blobs(200, 100, classes=100)
         (changed("x", lambda x: x.astype(str)), "real numbers"),
         (changed("x", lambda x: x.astype(object)), "Python objects"),
         (changed("y", lambda y: np.ones((len(y), 3))), "not one-hot"),
+        (
+            PLAIN | {"y_train": np.eye(3)[PLAIN["y_train"]], "y_test": np.eye(2)[[0, 1] * 15]},
+            "3 one-hot columns",
+        ),
+        (spoilt("y_train", -1, int), "only y_train has the label -1"),
+        (spoilt("y_test", -100, int), "y_test holds -100"),
+        (spoilt("y_train", 1e30, float), "y_train holds 1e.30"),
+        (PLAIN | {"y_train": np.arange(60) * 7, "y_test": np.arange(30) * 11}, "classes, not quantities"),
+        (PLAIN | {"client_test": np.arange(30)}, "only the test samples have client ids"),
+        (changed("x_test", lambda x: x / 255, with_images(pictures(90, 64))), "x_test runs from 0 to 1"),
         (changed("y", np.zeros_like), "two classes are needed"),
         (changed("y_test", lambda y: y + 1), "label that no training sample has, such as 3"),
         (changed("y_test", lambda y: y + 1, MANY), "label both sets in the same way"),
@@ -155,6 +165,13 @@ MANY = blobs(200, 100, classes=100)
 def test_refusals_name_the_file_and_the_cause(tmp_path, arrays, cause):
     with pytest.raises(BadInput, match=f"data.npz.*{cause}"):
         load(tmp_path, arrays)
+
+
+def test_no_array_is_passed_over_in_silence(tmp_path, capsys):
+    assert_is_plain(load(tmp_path, PLAIN | {"x_val": PLAIN["x_test"], "train_images": PLAIN["x_test"]}))
+    assert "data.npz: x_val, train_images" in capsys.readouterr().err
+    with pytest.raises(BadInput, match="has both clients and client_id"):
+        load(tmp_path, PLAIN | {"clients": np.arange(60), "client_id": np.arange(60) // 2})
 
 
 def test_a_rare_class_may_miss_the_training_set(tmp_path, capsys):
@@ -245,8 +262,12 @@ def test_limits_keep_the_proportions_and_renumber_the_clients(tmp_path):
 
 def test_the_fingerprint_follows_the_samples(tmp_path):
     others = [PLAIN, spoilt("x_train", 0, float), spoilt("y_test", 0, int)]
+    others += [spoilt("x_test", 0, float), spoilt("y_train", 0, int), PLAIN | {"client": np.arange(60) % 2}]
+    others += [
+        PLAIN | {"client": np.arange(60) % 3, "client_test": np.arange(30) % count} for count in (2, 3)
+    ]
     prints = [load(tmp_path, arrays).fingerprint for arrays in others]
-    assert len({*prints, load(tmp_path, PLAIN, val_fraction=0.1).fingerprint}) == 4
+    assert len({*prints, load(tmp_path, PLAIN, val_fraction=0.1).fingerprint}) == len(others) + 1
     assert load(tmp_path, changed("x", np.float64)).fingerprint == prints[0]
 
 

@@ -1,11 +1,13 @@
 """A user's image folder or function."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from data_samples import blobs, load, pictures
 from PIL import Image
 from torch.utils import data
+from torchvision.datasets import ImageFolder
 
 from fedsim.errors import BadInput
 
@@ -69,7 +71,7 @@ def test_class_folders_alone_give_a_fifth_to_the_test_set(tmp_path, capsys):
 def test_images_of_mixed_modes_and_sizes(tmp_path, capsys):
     forms = {
         "colour.jpg": np.full((40, 30, 3), 100, np.uint8),
-        "alpha.png": np.full((16, 16, 4), 100, np.uint8),
+        "alpha.png": np.full((16, 16, 4), (100, 100, 100, 255), np.uint8),
         "grey.bmp": np.full((16, 20), 100, np.uint8),
         "deep.png": np.full((16, 16), 100 * 257, np.uint16),
         "palette.gif": np.full((16, 16, 3), 100, np.uint8),
@@ -128,6 +130,18 @@ class Stream(data.IterableDataset):
         lambda set_: data.DataLoader(set_, 7, shuffle=True, drop_last=True),
         lambda set_: set_.tensors,
         lambda set_: [tensor.numpy() for tensor in set_.tensors],
+        lambda set_: tuple(tensor.tolist() for tensor in set_.tensors),
+        lambda set_: tuple(zip(*set_, strict=True)),
+        lambda set_: (
+            pd.DataFrame(set_.tensors[0].numpy()),
+            pd.Series(set_.tensors[1].numpy(), dtype="Int64"),
+        ),
+        lambda set_: (pd.Series(list(set_.tensors[0].numpy())), pd.get_dummies(set_.tensors[1].numpy())),
+        lambda set_: (set_.tensors[0], pd.Categorical(np.array(["a", "b", "c"])[set_.tensors[1]])),
+        lambda set_: {"y": set_.tensors[1], "X": set_.tensors[0]},
+        lambda set_: [{"label": label, "features": inputs} for inputs, label in set_],
+        lambda set_: data.DataLoader(Stream(set_), 4),
+        lambda set_: data.DataLoader(set_, None),
     ],
 )
 def test_functions_return_data_sets_in_any_form(tmp_path, form):
@@ -135,6 +149,31 @@ def test_functions_return_data_sets_in_any_form(tmp_path, form):
     for name, split in (("train", dataset.train), ("test", dataset.test)):
         assert np.array_equal(split.inputs(), PLAIN[f"x_{name}"])
         assert np.array_equal(split.labels, PLAIN[f"y_{name}"])
+
+
+@pytest.mark.parametrize("returned", [PLAIN, {"Train": TRAIN, "validation": TEST}])
+def test_functions_return_dicts(tmp_path, returned):
+    assert load(tmp_path, lambda: returned).fingerprint == load(tmp_path, PLAIN).fingerprint
+
+
+FRAME = pd.DataFrame({"age": [30.0, 40, 50, 60], "smokes": [True, False, True, False]})
+ILL = pd.Series(["no", "yes", "no", "yes"])
+
+
+def test_tables_are_read_by_their_columns_names(tmp_path):
+    sites = pd.Series(["south", "north"] * 2).values
+    dataset = load(tmp_path, lambda: ((FRAME, ILL, sites), (FRAME[["smokes", "age"]], ILL.to_frame())))
+    for split in (dataset.train, dataset.test):
+        assert split.inputs().tolist() == [[30, 1], [40, 0], [50, 1], [60, 0]]
+        assert split.labels.tolist() == [0, 1, 0, 1]
+    assert dataset.train.owners.tolist() == [1, 0, 1, 0]
+
+
+def test_image_folders_that_number_their_classes_differently_are_refused(tmp_path):
+    train = ImageFolder(fill(tmp_path / "train", classes=("cat", "dog")))
+    test = ImageFolder(fill(tmp_path / "test", classes=("dog", "dog")))
+    with pytest.raises(BadInput, match="label 0 is 'cat' in the training set but 'dog'"):
+        load(tmp_path, lambda: (data.Subset(train, range(10)), test))
 
 
 def test_pillow_images_with_text_labels_and_clients(tmp_path):
@@ -176,6 +215,17 @@ def test_random_transforms_are_pointed_out(tmp_path, capsys):
         (([(np.zeros(5), 0), (np.zeros(4), 1)], TEST), "sample 1 has shapes"),
         ((data.DataLoader(TRAIN, sampler=data.SubsetRandomSampler(range(9))), TEST), "picks its own samples"),
         ((TRAIN, data.DataLoader(TRAIN, batch_sampler=[[0, 1]])), "picks its own samples"),
+        ((data.DataLoader(TRAIN, sampler=data.RandomSampler(range(9))), TEST), "picks its own samples"),
+        ((data.DataLoader(TRAIN, collate_fn=list), TEST), "its own collate_fn"),
+        (([TRAIN, TRAIN], TEST), "several data sets"),
+        (TRAIN.tensors, "training set is a single Tensor"),
+        ((FRAME, FRAME), "training set is a single DataFrame"),
+        (((FRAME, ILL), (FRAME[["age"]], ILL)), r"different columns \(smokes\)"),
+        (((FRAME.assign(town="Ely"), ILL),) * 2, "column 'town' of the training inputs is not numeric"),
+        (((FRAME[::-1], ILL), (FRAME, ILL)), "same index in different orders"),
+        (((FRAME, ["no", "yes", None, "no"]), (FRAME, ILL)), "training labels lack a value in sample 2"),
+        (((FRAME, ILL.where(ILL == "no")), (FRAME, ILL)), "y_train has no value for sample 1"),
+        ((([[1, 2], [1], [2], [3]], ILL), (FRAME, ILL)), "sample 1 has shapes"),
     ],
 )
 def test_function_refusals(tmp_path, returned, cause):

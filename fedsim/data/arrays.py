@@ -9,10 +9,13 @@ from fedsim.errors import require
 
 # A rare class can miss the training set by chance. Beyond this share, the two sets are coded differently.
 MAX_UNSEEN = 0.05
+IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
 class Samples:
+    """One split, with a row for each sample. `owners` holds their clients, if the data names them."""
+
     inputs: np.ndarray
     labels: np.ndarray
     owners: np.ndarray | None = None
@@ -48,17 +51,21 @@ def channels_last(shape: tuple[int, ...]) -> bool:
 
 def tidy(train: Samples, test: Samples) -> Arrays:
     """Refuse what cannot be trained on, naming the array as a .npz does, and convert the rest."""
-    for name, samples in (("train", train), ("test", test)):
-        _check_lengths(name, samples)
-    inputs = _inputs(train.inputs, test.inputs)
-    *labels, known = _classes(_labels("y_train", train.labels), _labels("y_test", test.labels))
-    owners = number_owners(
+    _check_lengths("train", train)
+    _check_lengths("test", test)
+    train_inputs, test_inputs = _inputs(train.inputs, test.inputs)
+    train_labels, test_labels, known = _classes(train.labels, test.labels)
+    require(
+        train.owners is not None or test.owners is None,
+        "only the test samples have client ids; give those of the training samples too, as `client`",
+    )
+    train_owners, test_owners = number_owners(
         None if train.owners is None else _ids("client", train.owners),
         None if test.owners is None else _ids("client_test", test.owners),
     )
     return Arrays(
-        Samples(inputs[0], labels[0], owners[0]),
-        Samples(inputs[1], labels[1], owners[1]),
+        Samples(train_inputs, train_labels, train_owners),
+        Samples(test_inputs, test_labels, test_owners),
         class_names=[str(label) for label in known],
         label_values=known.tolist() if known.dtype.kind == "i" else None,
     )
@@ -105,6 +112,7 @@ def _inputs(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
         f"x_train is {train.dtype.name} but x_test is {test.dtype.name}, so only one would be scaled as "
         "images; save both as uint8 from 0 to 255, or both as floats",
     )
+    _check_scales(train, test)
     if whole and not _has_channels(train):
         if train.dtype == np.uint8 and train.max() == 255:
             note(
@@ -115,6 +123,17 @@ def _inputs(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
     else:
         converted = [_finite(key, array) for key, array in both.items()]
     return [array[:, None] if array.ndim == 1 else array for array in converted]
+
+
+def _check_scales(train: np.ndarray, test: np.ndarray) -> None:
+    """Refuse the common slip of dividing the pixels of only one set by 255."""
+    both = {"x_train": train, "x_test": test}
+    for scaled, raw in (("x_train", "x_test"), ("x_test", "x_train")):
+        is_scaled = both[scaled].min() >= 0 and 0.5 < both[scaled].max() <= 1
+        require(
+            not (is_scaled and both[raw].max() == 255),
+            f"{scaled} runs from 0 to 1 but {raw} up to 255; scale both in the same way",
+        )
 
 
 def _are_pixels(array: np.ndarray) -> bool:
@@ -149,13 +168,23 @@ def _finite(key: str, array: np.ndarray) -> np.ndarray:
 
 
 def _labels(key: str, labels: np.ndarray) -> np.ndarray:
-    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
+    if _has_columns(labels):
         require(
             np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all(),
             f"{key} has shape {labels.shape} but is not one-hot; each sample needs exactly one class",
         )
         return labels.argmax(axis=1)
-    return _ids(key, labels)
+    labels = _ids(key, labels)
+    require(
+        labels.dtype.kind == "U" or IGNORE_INDEX not in labels,
+        f"{key} holds {IGNORE_INDEX}, which PyTorch ignores and fedsim would take for a class; "
+        "drop those samples",
+    )
+    return labels
+
+
+def _has_columns(labels: np.ndarray) -> bool:
+    return labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
 
 
 def _ids(key: str, values: np.ndarray) -> np.ndarray:
@@ -164,14 +193,15 @@ def _ids(key: str, values: np.ndarray) -> np.ndarray:
     require(values.dtype.kind in "biufSU", f"{key} holds {values.dtype.name}; use whole numbers or text")
     values = values.reshape(-1)
     if values.dtype.kind in "SU":
-        values = np.strings.strip(
-            np.strings.decode(values, errors="replace") if values.dtype.kind == "S" else values
-        )
-        missing = np.isin(values, ("", "nan"))
+        if values.dtype.kind == "S":
+            values = np.strings.decode(values, errors="backslashreplace")
+        values = np.strings.strip(values)
+        missing = np.isin(values, ("", "nan", "NaN", "<NA>"))
         require(not missing.any(), f"{key} has no value for sample {missing.argmax()}; drop or fill it")
         return values
     if values.dtype.kind == "f":
-        bad = ~np.isfinite(values) | (values != np.round(values))
+        values = values.astype(np.float64)
+        bad = ~(np.abs(values) < 2.0**63) | (values != np.round(values))
         require(
             not bad.any(),
             f"{key} holds {values[bad.argmax()]} at sample {bad.argmax()}; classes and clients are "
@@ -190,20 +220,45 @@ def _distinct(pieces: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    known, codes = _distinct([train, test])
+    """Both sets' labels, numbered from 0, and the label that each number stands for."""
+    if _has_columns(train) and _has_columns(test):
+        require(
+            train.shape[1] == test.shape[1],
+            f"y_train has {train.shape[1]} one-hot columns but y_test has {test.shape[1]}; "
+            "encode the labels before splitting them",
+        )
+    known, codes = _distinct([_labels("y_train", train), _labels("y_test", test)])
     train, test = np.split(codes.astype(np.int64), [len(train)])
-    seen = np.bincount(train, minlength=len(known)) > 0
-    require(seen.sum() > 1, f"every training sample has the label {known[train[0]]}; two classes are needed")
-    if not seen.all():
-        unseen = ~seen[test]
+    trained = np.bincount(train, minlength=len(known)) > 0
+    tested = np.bincount(test, minlength=len(known)) > 0
+    require(
+        trained.sum() > 1, f"every training sample has the label {known[train[0]]}; two classes are needed"
+    )
+    require(
+        known[:3].tolist() != [-1, 0, 1] or tested[0],
+        "only y_train has the label -1, which usually marks samples without a label; drop them, or give "
+        "their class another number",
+    )
+    if not trained.all():
+        unseen = ~trained[test]
         problem = (
             f"{unseen.sum()} of {len(test)} test samples have a label that no training sample has, "
-            f"such as {known[~seen][0].item()!r}"
+            f"such as {known[~trained][0].item()!r}"
         )
-        # With many classes, counting one set from 0 and the other from 1 leaves only a few unseen.
-        tested = np.bincount(test, minlength=len(known)) > 0
-        shifted = (seen[1:] == tested[:-1]).all() or (seen[:-1] == tested[1:]).all()
-        shifted = shifted and seen.sum() == tested.sum()
-        require(unseen.mean() <= MAX_UNSEEN and not shifted, f"{problem}; label both sets in the same way")
+        # Quantities, such as prices, may be whole numbers too.
+        if known.dtype.kind == "i" and 2 * trained.sum() > len(train):
+            advice = "labels must be classes, not quantities"
+        else:
+            advice = "label both sets in the same way"
+        require(unseen.mean() <= MAX_UNSEEN and not _are_shifted(trained, tested), f"{problem}; {advice}")
         note(f"Note: {problem}.")
+    if tested.sum() == 1:
+        note(f"Note: every test sample has the label {known[test[0]]}.")
     return train, test, known
+
+
+def _are_shifted(trained: np.ndarray, tested: np.ndarray) -> bool:
+    """Whether one set counts from 0 and the other from 1, which among many classes leaves few unseen."""
+    if trained.sum() != tested.sum():
+        return False
+    return bool((trained[1:] == tested[:-1]).all() or (trained[:-1] == tested[1:]).all())

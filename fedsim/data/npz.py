@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data.arrays import Arrays, Samples, tidy
+from fedsim.data.arrays import Arrays, Samples, note, tidy
 from fedsim.errors import BadInput, require
 from fedsim.names import fold
 
 REQUIRED = ("x_train", "y_train", "x_test", "y_test")
 _OTHER_SPELLINGS = {
-    "x_train": ("train_x", "train_images"),
+    "x_train": ("train_x", "train_images", "train_data"),
     "y_train": ("train_y", "train_labels"),
-    "x_test": ("test_x", "test_images"),
+    "x_test": ("test_x", "test_images", "test_data"),
     "y_test": ("test_y", "test_labels"),
     "client": ("clients", "client_train", "client_id", "client_ids"),
     "client_test": ("clients_test",),
@@ -29,14 +29,12 @@ def read(path: Path) -> Arrays:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     with archive:
-        stored = {fold(name): name for name in archive.files}
-        found = {}
-        for key, spellings in _OTHER_SPELLINGS.items():
-            if names := [stored[name] for name in map(fold, (key, *spellings)) if name in stored]:
-                found[key] = _array(path, archive, names[0])
-        missing = [key for key in REQUIRED if key not in found]
-        holds = ", ".join(archive.files[:8]) or "nothing"
-        require(not missing, f"{path} lacks {', '.join(missing)} (it holds {holds}); {how}")
+        require(
+            not archive.files or any(name.endswith(".npy") for name in archive.zip.namelist()),
+            f"{path} is a zip file without arrays; if it holds images, unzip it and give the folder",
+        )
+        names = match(archive.files, str(path), how)
+        found = {key: _array(path, archive, name) for key, name in names.items()}
     try:
         return tidy(
             Samples(found["x_train"], found["y_train"], found.get("client")),
@@ -44,6 +42,24 @@ def read(path: Path) -> Arrays:
         )
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
+
+
+def match(stored: list[str], source: str, how: str) -> dict[str, str]:
+    """The name under which each array is stored. `how` says what to do if one is missing."""
+    names = {}
+    for key, spellings in _OTHER_SPELLINGS.items():
+        known = [fold(spelling) for spelling in (key, *spellings)]
+        found = [key] if key in stored else [name for name in stored if fold(name) in known]
+        require(len(found) < 2, f"{source} has both {' and '.join(found)}; name the one to use {key}")
+        if found:
+            names[key] = found[0]
+    missing = [key for key in REQUIRED if key not in names]
+    holds = ", ".join(stored[:8]) or "nothing"
+    require(not missing, f"{source} lacks {', '.join(missing)} (it holds {holds}); {how}")
+    unused = [name for name in stored if name not in names.values()]
+    if unused:
+        note(f"Note: not read from {source}: {', '.join(unused)}.")
+    return names
 
 
 def _array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
