@@ -124,7 +124,7 @@ class Part:
     run: Callable[[Attempt], Result]
 
 
-# The first four, the next two and the last two each fit in ten minutes, whatever hangs.
+# The first four, the next two and the last two each fit in ten minutes, even if every part hangs.
 PARTS = {
     "convolutions": Part("Ways of batching convolutions", 200, partial(run_module, "convolutions")),
     "doctor": Part("fedsim doctor", 110, run_doctor),

@@ -60,5 +60,5 @@ class Report:
                 blocks.append(f"## {title}: {section.outcome}")
                 if len(settings) > 1:
                     blocks.append(section.setting.description)
-                blocks.append(section.text.strip())
+                blocks.append(section.text.strip("\n"))
         return "\n\n".join(filter(None, blocks)) + "\n"
