@@ -186,6 +186,7 @@ def test_a_rare_class_may_miss_the_training_set(tmp_path, capsys):
         (lambda data: data[:500] + bytes(50) + data[550:], "x_train is damaged"),
         (lambda data: b"a,b\n1,2\n", "not a .npz"),
         (lambda data: b"", "not a .npz"),
+        (lambda data: data.replace(b".npy", b".png"), "unzip it and give the folder"),
     ],
 )
 def test_a_damaged_file(tmp_path, damage, cause):

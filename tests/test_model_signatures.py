@@ -98,6 +98,12 @@ def test_a_size_may_be_meant_as_a_number_or_as_a_shape():
     assert torch.equal(one, other)
 
 
+def test_what_a_partial_binds_stays_and_goes_to_no_other_parameter():
+    function = recorder("num_classes=10, out_dim=128, in_features=5")
+    for spec in (partial(function, 12), partial(function, num_classes=12)):
+        assert catalog.build(spec, TABLE, 7, 0).given == (12, 128, 20)
+
+
 def test_classes_and_wrappers():
     class Fixed(nn.Linear):
         def __init__(self, **options):

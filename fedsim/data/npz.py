@@ -29,8 +29,9 @@ def read(path: Path) -> Arrays:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     with archive:
+        members = archive.zip.namelist() if archive.zip else []
         require(
-            not archive.files or any(name.endswith(".npy") for name in archive.zip.namelist()),
+            not members or any(name.endswith(".npy") for name in members),
             f"{path} is a zip file without arrays; if it holds images, unzip it and give the folder",
         )
         names = match(archive.files, str(path), how)

@@ -1,7 +1,5 @@
 """Building a user's own model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from fedsim.seeding import derive, seeded
 def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
     name = usercode.describe(spec)
     # A file runs only once, so it must not draw from the stream of the first build alone.
-    with _seeded_everywhere(derive(seed, "model file")):
+    with seeded(derive(seed, "model file")):
         function = usercode.load(spec)
     require(
         callable(function) and not isinstance(function, nn.Module),
@@ -31,7 +29,7 @@ def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Modu
         raise BadInput(f"{name}: {error}") from None
     failures = []
     for call in calls:
-        with _seeded_everywhere(derive(seed, "model")):
+        with seeded(derive(seed, "model")):
             try:
                 with usercode.blamed(f"cannot build the model with {name}{call}"):
                     model = function(*call.args, **call.keywords)
@@ -40,15 +38,6 @@ def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Modu
             else:
                 return _finish(name, model, shape)
     raise BadInput("\n".join(map(str, failures))) from failures[0].__cause__
-
-
-@contextmanager
-def _seeded_everywhere(seed: int) -> Iterator[None]:
-    """Seed the GPUs too: layers that are made on one draw their weights from its generator."""
-    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with seeded(seed), torch.random.fork_rng(devices=in_use):
-        torch.cuda.manual_seed_all(seed)
-        yield
 
 
 def _finish(name: str, model: Any, shape: tuple[int, ...]) -> nn.Module:

@@ -83,14 +83,15 @@ def calls(function: Callable[..., Any], shape: tuple[int, ...], classes: int) ->
     """
     in_order = Call((shape, classes))
     try:
-        signature = inspect.signature(function)
+        parameters = _parameters(function)
+        # With those that a partial has bound: their names still say what the other parameters are not.
+        written = _parameters(function.func) if isinstance(function, partial) else parameters
     except (TypeError, ValueError):
         return [in_order]
     bound = function.keywords if isinstance(function, partial) else {}
-    kinds = {each.kind for each in signature.parameters.values()}
-    free = [each for each in signature.parameters.values() if each.kind not in _VARIADIC]
-    free = [each for each in free if each.name not in bound]
-    roles = _roles(free)
+    kinds = {each.kind for each in parameters}
+    free = [each for each in parameters if each.kind not in _VARIADIC and each.name not in bound]
+    roles = _roles([each for each in written if each.kind not in _VARIADIC])
     takes_pair = _takes_shape_and_classes(free, roles, Parameter.VAR_POSITIONAL in kinds)
     try:
         by_name = _by_name(free, roles, shape, classes)
@@ -119,13 +120,17 @@ def calls(function: Callable[..., Any], shape: tuple[int, ...], classes: int) ->
     return [by_name, in_order] if has_classes else [in_order]
 
 
+def _parameters(function: Callable[..., Any]) -> list[Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
 def _role_of(name: str) -> str | None:
     return next((role for role, tiers in _ROLES.items() if any(fold(name) in tier for tier in tiers)), None)
 
 
 def _roles(parameters: list[Parameter]) -> dict[str, str]:
     """What each parameter asks for, if its name says so."""
-    roles = {}
+    roles: dict[str, str] = {}
     for role, tiers in _ROLES.items():
         for tier in tiers:
             names = [each.name for each in parameters if fold(each.name) in tier and _suits(each, role)]
@@ -178,7 +183,7 @@ def _by_name(
     parameters: list[Parameter], roles: dict[str, str], shape: tuple[int, ...], classes: int
 ) -> Call:
     for role in _ROLES:
-        names = [name for name in roles if roles[name] == role]
+        names = [each.name for each in parameters if roles.get(each.name) == role]
         require(len(names) < 2, f"cannot tell which of {' and '.join(names)} takes the {role}. {_WAY_OUT}")
     certain, likely = _sizes(shape, flattens="channels" not in roles.values())
     certain["classes"] = classes
