@@ -7,7 +7,7 @@ fedsim run --algo examples/fedcm.py --blend 0.2 --dataset synthetic --partition 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedsim import Clients, Message, Server
+from fedsim import Clients, Message, Server, bounded
 from fedsim.algorithms.fedavg import FedAvg
 
 
@@ -21,13 +21,8 @@ class FedCM(FedAvg):
     defaults: ClassVar = {"momentum": 0.0}
     needs_reach: ClassVar = True
 
-    blend: float = 0.5
-    """The share of a client's own gradient in each step; 1 is FedAvg."""
-
-    def validate(self, clients: int) -> None:
-        super().validate(clients)
-        if not 0 < self.blend <= 1:
-            raise ValueError(f"--blend must be above 0 and at most 1, not {self.blend}")
+    blend: float = bounded(0.5, above=0, at_most=1)
+    """The share of a client's own gradient in each step, where 1 is FedAvg."""
 
     def init(self, clients: Clients, server: Server) -> None:
         server.state["d"] = server.zeros()

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from fedsim.optim import OverlapLocalSGD
 
-FEATURES, CLASSES, EPOCHS, STEPS = 32, 10, 4, 50
+FEATURES = 32
+CLASSES = 10
+EPOCHS = 4
+STEPS = 50
 
 
 def draw(count: int, device: torch.device) -> tuple[Tensor, Tensor]:

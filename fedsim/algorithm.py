@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Message: TypeAlias = "dict[str, Tensor]"
 Defaults: TypeAlias = Mapping[str, object]
 
+HOOKS = ("validate", "init", "correct", "send", "update", "lockstep", "personal")
+"""The methods of an `Algorithm` that fedsim calls."""
 _COMPARISONS = {"above": operator.gt, "at least": operator.ge, "below": operator.lt, "at most": operator.le}
 
 
@@ -103,13 +105,13 @@ class Server:
     fraction: float = 1.0
     """In `update`: their part of all clients' weight. It turns their mean into a part of everyone's."""
     lr: float = 0.0
-    """The local rate at the end of the round. In `update` it is the rate when the message was sent."""
+    """The mean local rate over the round's steps. In `update`, of the round that sent the message."""
     round: int = 0
     """Rounds finished before this one."""
     epoch: float = 0.0
     """Epochs finished before this round."""
     state: dict[str, Tensor] = field(default_factory=dict)
-    """Whatever `init` declared. Entries that clients read count as downloaded bytes."""
+    """Whatever `init` declared. An entry counts as downloaded in each round in which clients read it."""
 
     def zeros(self) -> Tensor:
         """A new zero tensor with the shape of `x`."""
@@ -133,6 +135,10 @@ class Algorithm:
     """The rule reads `clients.reach`, which is exact only for SGD whose momentum is reset each round."""
     needs_mean: ClassVar[bool] = False
     """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
+
+    def __new__(cls, *values: object, **named_values: object) -> Self:
+        collect_fields(cls)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name, bounds in bounds_of(type(self)).items():
@@ -168,3 +174,10 @@ class Algorithm:
     def overrides(self, hook: str) -> bool:
         """Whether this algorithm defines `hook`; the runtime skips the work around those it does not."""
         return getattr(type(self), hook) is not getattr(Algorithm, hook)
+
+
+def collect_fields(algorithm: type[Algorithm]) -> None:
+    """Apply `@dataclass(frozen=True)` wherever it was left out, so that no field is ignored."""
+    for parent in reversed(algorithm.__mro__):
+        if issubclass(parent, Algorithm) and "__dataclass_fields__" not in vars(parent):
+            dataclass(frozen=True)(parent)

@@ -59,6 +59,22 @@ def test_a_subclass_may_change_the_default_or_the_bounds_or_fix_the_value(algo, 
     assert resolve({"algo": algo}).algorithm.decay_rate == value
 
 
+def test_a_class_without_the_decorator_has_its_own_defaults_from_its_first_call():
+    class Fresh(Limited):
+        decay_rate: float = 0.25
+        extra: int = 1
+
+    assert vars(Fresh(extra=2)) == {"decay_rate": 0.25, "pull": None, "extra": 2}
+
+
+def test_a_new_default_that_a_dataclass_would_ignore_is_refused():
+    class Unannotated(Limited):
+        decay_rate = 0.25
+
+    with pytest.raises(BadInput, match=r"`decay_rate: float = 0\.25`"):
+        resolve({"algo": Unannotated})
+
+
 def test_help_shows_the_bounds():
     helps = help_of(Limited)
     assert helps["decay_rate"] == "How fast it decays; at least 0 and below 1"

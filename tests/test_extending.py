@@ -126,7 +126,9 @@ def net(input_shape, classes):
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(32, classes))
 
 def losses():
-    run = fedsim.run(algo=Damped, model=net, dataset="data.npz", rounds=3, eval_every=1, quiet=True)
+    # In bf16 only the last round would be scored in fp32, so equal models would not have equal losses.
+    flags = dict(dataset="data.npz", rounds=3, eval_every=1, precision="fp32", quiet=True)
+    run = fedsim.run(algo=Damped, model=net, **flags)
     return run.metrics.test_loss
 
 print("once", losses().nunique())

@@ -1,23 +1,21 @@
 """Finding an algorithm's class from its name or its place."""
 
-import difflib
 import importlib
-import inspect
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from fedsim import usercode
-from fedsim.algorithm import Algorithm
+from fedsim.algorithm import Algorithm, collect_fields
 from fedsim.errors import BadInput, require
 from fedsim.fields import types_of
 from fedsim.names import choose, fold
 from fedsim.settings.sources import key_of
+from fedsim.settings.uncalled import refuse_uncalled
 
 _SHIPPED = Path(__file__).parent.parent / "algorithms"
-_HOOKS = ("validate", "init", "correct", "send", "update", "lockstep", "personal")
 
 
 def files() -> dict[str, Path]:
@@ -41,7 +39,7 @@ def find(spec: Any) -> tuple[Any, type[Algorithm]]:
             _refuse_namesake(name)
             with usercode.blamed(f"cannot load algorithms/{name}.py"):
                 module = importlib.import_module(f"fedsim.algorithms.{name}")
-            return name, _as_dataclass(_class_in(vars(module), name))
+            return name, _checked(_class_in(vars(module), name))
         spec = str(files()[name])
     if isinstance(spec, str) and spec.endswith(".py"):
         with usercode.blamed(f"cannot load {spec}"):
@@ -52,7 +50,7 @@ def find(spec: Any) -> tuple[Any, type[Algorithm]]:
         isinstance(found, type) and issubclass(found, Algorithm),
         f"{usercode.describe(spec)} is not a subclass of fedsim.Algorithm",
     )
-    return usercode.describe(spec) if isinstance(spec, str) else spec, _as_dataclass(found)
+    return usercode.describe(spec) if isinstance(spec, str) else spec, _checked(found)
 
 
 def shipped() -> list[str]:
@@ -100,27 +98,26 @@ def _class_in(namespace: dict[str, Any], stem: str) -> type[Algorithm]:
     return named[0]
 
 
-def _as_dataclass(algorithm: type[Algorithm]) -> type[Algorithm]:
-    # Without the decorator a class's fields would silently not be flags.
-    for parent in reversed(algorithm.__mro__):
-        if issubclass(parent, Algorithm) and "__dataclass_fields__" not in vars(parent):
-            with usercode.blamed(f"cannot use {parent.__name__}"):
-                dataclass(frozen=True)(parent)
+def _checked(algorithm: type[Algorithm]) -> type[Algorithm]:
+    with usercode.blamed(f"cannot use {algorithm.__name__}"):
+        collect_fields(algorithm)
     _refuse_slips(algorithm)
     return algorithm
 
 
 def _refuse_slips(algorithm: type[Algorithm]) -> None:
-    """Either of these would silently leave the user with another algorithm than the one they wrote."""
-    for name in {field.name for field in fields(algorithm)} & vars(Algorithm).keys():
-        raise BadInput(f"{algorithm.__name__}.{name} is not a flag; annotate it as a ClassVar, or not at all")
-    own = [parent for parent in algorithm.__mro__ if parent not in Algorithm.__mro__]
-    methods = {name: v for parent in own for name, v in vars(parent).items() if inspect.isfunction(v)}
-    used = {name for method in methods.values() for name in method.__code__.co_names}
-    unfilled = [hook for hook in _HOOKS if hook not in methods]
-    for name in methods.keys() - used:
-        for hook in [] if name[0] == "_" else difflib.get_close_matches(name, unfilled, 1, 0.8):
+    """Each of these would silently leave the user with another algorithm than the one they wrote."""
+    for field in fields(algorithm):
+        place = f"{algorithm.__name__}.{field.name}"
+        require(
+            field.name not in vars(Algorithm),
+            f"{place} is not a flag; annotate it as a ClassVar, or not at all",
+        )
+        # A dataclass ignores a new default that has no annotation.
+        written = getattr(algorithm, field.name, field.default)
+        if isinstance(written, int | float | str) and written != field.default:
             raise BadInput(
-                f"nothing calls {algorithm.__name__}.{name}. Did you mean {hook}? "
-                "If not, start its name with _"
+                f"{place} would keep its parent's default; annotate it, as in "
+                f"`{field.name}: {types_of(algorithm)[field.name].__name__} = {written!r}`"
             )
+    refuse_uncalled(algorithm)
