@@ -11,15 +11,19 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import stored_optim
 import torch
 import torch.distributed as dist
 from reference import BASE, EQUAL, assert_same, bare, normed, write_data
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.optim import lr_scheduler as schedulers
 
 import fedsim
 from fedsim import optim
 from fedsim.algorithms.easgd import EASGD
 from fedsim.algorithms.feddyn import FedDyn
+from fedsim.algorithms.fedprox import FedProx
 from fedsim.algorithms.localsgd import LocalSGD
 from fedsim.algorithms.overlap import Overlap
 from fedsim.algorithms.postlocal import PostLocal
@@ -78,7 +82,7 @@ def test_local_sgd_with_a_scheduler_is_torch_sgd_averaged_by_hand(ranks):
     def ours(rank):
         model = normed()
         optimizer = optim.LocalSGD(model, lr=0.1, tau=3, momentum=0.9, weight_decay=0.01)
-        scheduler, states = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=8), []
+        scheduler, states = schedulers.OneCycleLR(optimizer, 0.3, total_steps=8), []
         for step in range(7):
             states.append(train(model, optimizer, rank, [step]))
             scheduler.step()
@@ -86,13 +90,13 @@ def test_local_sgd_with_a_scheduler_is_torch_sgd_averaged_by_hand(ranks):
 
     found, models = ranks.call(ours), [normed(), normed()]
     optimizers = [sgd(model, momentum=0.9, weight_decay=0.01) for model in models]
-    schedulers = [torch.optim.lr_scheduler.OneCycleLR(each, 0.3, total_steps=8) for each in optimizers]
+    cycles = [schedulers.OneCycleLR(each, 0.3, total_steps=8) for each in optimizers]
     for step in range(7):
         for rank, model in enumerate(models):
             model.zero_grad()
             loss(model, rank, step).backward()
             optimizers[rank].step()
-            schedulers[rank].step()
+            cycles[rank].step()
         average = mean([snapshot(model) for model in models])
         for rank, model in enumerate(models):
             if step % 3 == 2:
@@ -107,7 +111,7 @@ def test_sync_is_ddp_even_when_the_scheduler_steps_before_the_average(ranks):
             model = bare()
             optimizer = torch.optim.AdamW(model.parameters(), 0.1)
             optimizer = optim.wrap(model, optimizer, "sync") if wrapped else optimizer
-            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            scheduler = schedulers.OneCycleLR(optimizer, 0.1, total_steps=6, pct_start=0.5)
             runner = model if wrapped else nn.parallel.DistributedDataParallel(model)
             for step in range(4):
                 loss(runner, rank, step).backward()
@@ -128,7 +132,7 @@ def test_steps_that_grad_scaler_skips_on_one_rank_leave_all_ranks_agreed(ranks, 
     def scaled(rank):
         model, scaler = bare().float(), torch.amp.GradScaler("cpu", init_scale=1024)
         optimizer = optim.wrap(model, sgd(model, momentum=0.9), algorithm, tau=2)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        scheduler = schedulers.ExponentialLR(optimizer, 0.8)
         for step in range(12):
             # The last step of a round, and then a whole round.
             overflow = torch.inf if rank == 1 and step in (3, 6, 7) else 1
@@ -164,7 +168,9 @@ def test_a_step_skipped_in_lockstep_leaves_the_other_ranks_gradient(ranks):
         assert_same(state, model.state_dict())
 
 
-@pytest.mark.parametrize("algorithm", [Overlap(), "cocod", "scaffold", "fedbn", PostLocal(0.5, 2)], ids=str)
+@pytest.mark.parametrize(
+    "algorithm", [Overlap(), "cocod", "scaffold", "fedbn", PostLocal(gmf=0.5, switch_epoch=2)], ids=str
+)
 @pytest.mark.parametrize("pause", [4, 6], ids=["within a round", "after an average"])
 def test_a_saved_state_goes_on_bit_for_bit(ranks, algorithm, pause):
     def make(model):
@@ -235,7 +241,29 @@ def unfreeze_later(model):
     optimizer.average()
 
 
+def after(steps, change, algorithm="overlap"):
+    def misuse(model):
+        optimizer = optim.wrap(model, sgd(model), algorithm, tau=2)
+        train(model, optimizer, dist.get_rank(), range(steps))
+        change(model)
+        train(model, optimizer, dist.get_rank(), range(4))
+
+    return misuse
+
+
+def lbfgs(model, algorithm, **options):
+    optim.wrap(model, torch.optim.LBFGS(model.parameters(), **options), algorithm).step(lambda: 0.0)
+
+
 MISUSES = {
+    "pass the model itself": lambda m: optim.OverlapLocalSGD(m.parameters(), lr=0.1, tau=2),
+    "the ranks' models then differed": after(0, lambda m: dist.get_rank() or load(m)),
+    "Make the optimizer afterwards": after(3, lambda m: m[-1].reset_parameters(), "diloco"),
+    "changed its device, dtype or shape": after(1, nn.Module.float),
+    "0.weight was removed or replaced": after(0, lambda m: m.load_state_dict(snapshot(m), assign=True)),
+    "0.weight was frozen during training": after(4, lambda m: m[0].requires_grad_(False), "diloco"),
+    "LBFGS needs gradients": lambda m: lbfgs(m, "sync"),
+    "mislead a line search": lambda m: lbfgs(m, "fedprox", line_search_fn="strong_wolfe"),
     "DistributedDataParallel": lambda m: optim.LocalSGD(
         nn.parallel.DistributedDataParallel(m), lr=0.1, tau=2
     ),
@@ -294,6 +322,267 @@ def test_on_unlike_quadratics_only_corrected_algorithms_reach_the_optimum(ranks)
     w = torch.tensor([[0.25], [0.75]]) * (1 - (1 - 0.1 * CURVATURES) ** torch.tensor([[3], [8]]))
     stops_at = ranks.call(partial(on_quadratics, "fedavg", (10, 30)))[0]
     torch.testing.assert_close(stops_at, (w * OPTIMA).sum(0) / w.sum(0))
+
+
+def steps_under(schedule, model, optimizer, rank, steps):
+    """`schedule` makes the scheduler."""
+    scheduler = schedule(optimizer)
+    for step in range(steps):
+        train(model, optimizer, rank, [step])
+        scheduler.step(*([1.0] if isinstance(scheduler, schedulers.ReduceLROnPlateau) else []))
+
+
+def by_rule(kind, rates, tau):
+    """The papers' rules on two clients with plain SGD. `lr` is the mean of the round's `rates`."""
+    models = [bare(), bare()]
+    z = parameters_to_vector(bare().parameters()).detach()
+    u = 0
+    for start in range(0, len(rates), tau):
+        x = []
+        for rank, model in enumerate(models):
+            for step in range(start, start + tau):
+                model.zero_grad()
+                loss(model, rank, step).backward()
+                torch.optim.SGD(model.parameters(), rates[step]).step()
+            x.append(parameters_to_vector(model.parameters()).detach())
+        if kind is Overlap:
+            x = [0.4 * own + 0.6 * z for own in x]
+        lr = sum(rates[start : start + tau]) / tau
+        u = 0.7 * u + (z - sum(x) / 2) / lr
+        z = z - lr * u
+        for model, own in zip(models, x, strict=True):
+            vector_to_parameters((own if kind is Overlap else z).clone(), model.parameters())
+    return snapshot(models[0])
+
+
+@pytest.mark.parametrize("kind", [LocalSGD, Overlap])
+@pytest.mark.parametrize(
+    "rates",
+    [[0.1, 0.1, 0.001, 0.001, 0.2, 0.2, 0.05, 0.05], [0.1, 0.2, 0.1, 0.0, 0.0, 0.3, 0.1, 1e-6]],
+    ids=["constant within rounds", "changing"],
+)
+def test_global_momentum_is_the_papers_rule_at_the_rounds_mean_rate(ranks, kind, rates):
+    def loop(rank):
+        model = bare()
+        algorithm = Overlap(gmf=0.7, alpha=0.6) if kind is Overlap else LocalSGD(gmf=0.7)
+        optimizer = optim.wrap(model, sgd(model), algorithm, tau=2)
+        for step, rate in enumerate(rates):
+            optimizer.param_groups[0]["lr"] = rate
+            train(model, optimizer, rank, [step])
+        return snapshot(model)
+
+    assert_same(ranks.call(loop)[0], by_rule(kind, rates, 2))
+
+
+SCHEDULES = {
+    "restarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 32),
+    "one cycle": lambda o: schedulers.OneCycleLR(o, 0.05, total_steps=65),
+    "plateau": lambda o: schedulers.ReduceLROnPlateau(o, patience=8),
+    "pauses": lambda o: schedulers.LambdaLR(o, lambda step: float(step % 27 > 17)),
+    "nearly pauses": lambda o: schedulers.LambdaLR(o, lambda step: 1e-12 if 8 < step < 25 else 1),
+    "underflow": lambda o: schedulers.ExponentialLR(o, 0.15),
+    "one group waits": lambda o: schedulers.LambdaLR(o, [lambda step: 1e-4 if step < 24 else 1, lambda _: 1]),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_no_scheduler_makes_the_weights_leap(ranks, schedule):
+    def loop(rank):
+        distances = []
+        for algorithm in (LocalSGD(gmf=0.5), Overlap(gmf=0.7, alpha=0.6), "fednova"):
+            if algorithm == "fednova" and schedule == "one group waits":
+                continue
+            model = bare().float()
+            groups = [{"params": layer.parameters()} for layer in (model[0], model[-1])]
+            optimizer = optim.wrap(model, torch.optim.SGD(groups, 0.05), algorithm, tau=8)
+            steps_under(SCHEDULES[schedule], model, optimizer, rank, 64)
+            distances.append(float((model[-1].weight - bare()[-1].weight).abs().max().detach()))
+        return distances
+
+    assert all(0 < distance < 1 for distance in ranks.call(loop)[0])
+
+
+def test_reach_follows_a_momentum_that_cycles(ranks):
+    class Gradient(fedsim.Algorithm):
+        needs_reach = True
+
+        def send(self, clients, server):
+            return {"delta": (server.x - clients.x) / clients.reach}
+
+    def loop(rank):
+        model = nn.ParameterList([torch.zeros(1).double()])
+        inner = sgd(model, momentum=0.9, nesterov=True)
+        optimizer = optim.wrap(model, inner, Gradient, tau=6, keep_momentum=False)
+        scheduler = schedulers.OneCycleLR(optimizer, 0.1, total_steps=8, base_momentum=0.3)
+        for _ in range(6):
+            model[0].grad = torch.full((1,), 3.0).double()
+            optimizer.step()
+            optimizer.average()
+            scheduler.step()
+        return model[0].item()
+
+    assert ranks.call(loop) == pytest.approx([3, 3], abs=1e-12)
+
+
+def test_a_rank_that_skipped_a_whole_round_does_not_lengthen_fednovas_step(ranks):
+    def loop(rank):
+        model = nn.ParameterList([torch.zeros(1).double()])
+        optimizer = optim.wrap(model, sgd(model), "fednova")
+        if rank == 0:
+            model[0].grad = torch.ones(1).double()
+            optimizer.step()
+        optimizer.average()
+        return model[0].item()
+
+    assert ranks.call(loop) == pytest.approx([-0.05, -0.05])
+
+
+def test_lbfgs_gets_the_closure_and_each_of_its_gradients_is_corrected(ranks):
+    """FedProx's local problem, (x - 1)^2 / 2 + mu * x^2 / 2, has its optimum at 1 / (1 + mu)."""
+
+    def solve(rank):
+        model = nn.ParameterList([torch.zeros(1).double()])
+        optimizer = optim.wrap(model, torch.optim.LBFGS(model.parameters()), FedProx(mu=3))
+
+        def closure():
+            optimizer.zero_grad()
+            value = (model[0] - 1).square().sum() / 2
+            value.backward()
+            return value
+
+        return optimizer.step(closure).item(), model[0].item()
+
+    assert ranks.call(solve)[0] == pytest.approx((0.5, 0.25))
+
+
+def load(model):
+    model.load_state_dict(
+        {key: (value + 1).cos().to(value.dtype) for key, value in normed().state_dict().items()}
+    )
+
+
+def initialise_through_data(model):
+    generator = torch.Generator().manual_seed(1)
+    for weight in model.parameters():
+        weight.data.normal_(generator=generator)
+
+
+@pytest.mark.parametrize("algorithm", ["overlap", "cocod", "diloco", "fedprox", "scaffold", "sync"])
+@pytest.mark.parametrize(("change", "before"), [(load, 0), (initialise_through_data, 0), (load, 4)])
+def test_weights_that_change_after_wrap_are_the_new_start(ranks, algorithm, change, before):
+    def both(rank):
+        early, late = normed(), normed()
+        change(early)
+        optimizers = [optim.wrap(model, sgd(model), algorithm, tau=2) for model in (early, late)]
+        train(late, optimizers[1], rank, range(before))
+        change(late)
+        return [train(m, o, rank, range(6)) for m, o in zip((early, late), optimizers, strict=True)]
+
+    for early, late in ranks.call(both):
+        assert_same(late, early)
+
+
+def test_weights_that_are_replaced_within_a_round_are_the_global_model_at_once(ranks):
+    def loop(rank):
+        model = normed()
+        train(model, optimizer := optim.wrap(model, sgd(model), "diloco", tau=4), rank, range(6))
+        load(model)
+        loaded = snapshot(model)
+        with optimizer.global_model():
+            return snapshot(model), loaded
+
+    assert_same(*ranks.call(loop)[1], 0)
+
+
+def test_a_constraint_is_part_of_the_step_wherever_it_is_applied(ranks):
+    def loop(late, rank):
+        model = bare()
+        optimizer = optim.wrap(model, sgd(model), "diloco", tau=3)
+        for step in range(8):
+            loss(model, rank, step).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if late:
+                optimizer.average()
+            if step % 3 != 2:
+                model[-1].weight.data.clamp_(-0.2, 0.2)
+            if not late:
+                optimizer.average()
+        return snapshot(model)
+
+    assert_same(ranks.call(partial(loop, True))[1], ranks.call(partial(loop, False))[1], 0)
+
+
+@pytest.mark.parametrize(("algorithm", "before"), [("overlap", 0), ("diloco", 0), ("fedavg", 4)])
+def test_a_layer_that_is_frozen_after_wrap_stays_put(ranks, algorithm, before):
+    def loop(rank):
+        model = bare()
+        optimizer = optim.wrap(model, sgd(model), algorithm, tau=2)
+        frozen = train(model, optimizer, rank, range(before))["0.weight"]
+        model[0].requires_grad_(False)
+        return train(model, optimizer, rank, range(6))["0.weight"].equal(frozen)
+
+    assert ranks.call(loop) == [True, True]
+
+
+def test_a_state_saved_while_the_global_model_is_on_loan_holds_this_ranks_own(ranks):
+    def loop(rank):
+        model, other = normed(), normed()
+        optimizer = optim.OverlapLocalSGD(model, lr=0.1, tau=2)
+        own = train(model, optimizer, rank, range(3))
+        with optimizer.global_model():
+            state = optimizer.state_dict()
+        optim.OverlapLocalSGD(other, lr=0.1, tau=2).load_state_dict(state)
+        return snapshot(other), own
+
+    assert_same(*ranks.call(loop)[1], 0)
+
+
+@pytest.mark.parametrize("algorithm", stored_optim.ALGORITHMS)
+def test_a_state_saved_by_the_first_release_goes_on_as_it_did_there(ranks, algorithm):
+    stored = torch.load(stored_optim.PATH, weights_only=True)
+
+    def resume(rank):
+        model, optimizer = stored_optim.make(algorithm)
+        optimizer.load_state_dict(stored[rank][algorithm]["state"])
+        return stored_optim.train(model, optimizer, rank, stored_optim.AFTER)
+
+    for rank, found in enumerate(ranks.call(resume)):
+        assert_same(found, stored[rank][algorithm]["end"])
+
+
+def test_a_script_that_ends_with_an_average_in_flight_exits_cleanly(tmp_path):
+    """Rank 1 joins the average only when rank 0 has run off the end of the script.
+
+    Python aborts if the average ends just as it shuts down, so rank 0 must wait before that begins.
+    """
+    script = f"""
+import atexit, os, pathlib, time
+
+ended, joined = pathlib.Path("{tmp_path}/ended"), pathlib.Path("{tmp_path}/joined")
+# Registered first, it runs last.
+atexit.register(lambda: print(joined.exists()))
+
+import torch, torch._dynamo, torch.distributed as dist
+from fedsim.optim import OverlapLocalSGD
+
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", init_method="file://{tmp_path}/group", rank=rank, world_size=2)
+optimizer = OverlapLocalSGD(torch.nn.Linear(2, 2), lr=0.1, tau=1)
+if rank == 1:
+    while not ended.exists():
+        time.sleep(0.01)
+    time.sleep(0.5)
+    joined.touch()
+optimizer.average()
+ended.touch()
+"""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, done.stdout.split()) == (0, ["True", "True"]), done.stderr
+    assert "terminate" not in done.stderr and "Traceback" not in done.stderr
 
 
 def held_back(kind, folder, patience):

@@ -16,7 +16,7 @@ from torch import nn
 from fedsim.algorithm import Algorithm
 from fedsim.algorithms.localsgd import LocalSGD as _LocalSGD
 from fedsim.algorithms.overlap import Overlap
-from fedsim.optim.wrapped import Wrapped
+from fedsim.optim.wrapped import Wrapped, require_model
 
 __all__ = ["LocalSGD", "OverlapLocalSGD", "Wrapped", "wrap"]
 
@@ -42,7 +42,7 @@ class LocalSGD(Wrapped):
     """Local SGD, with global momentum if `gmf` is above 0. Other keywords go to `torch.optim.SGD`."""
 
     def __init__(self, model: nn.Module, lr: float, tau: int, gmf: float = _LocalSGD.gmf, **sgd: Any) -> None:
-        super().__init__(model, torch.optim.SGD(model.parameters(), lr, **sgd), _LocalSGD(gmf), tau)
+        super().__init__(model, _sgd(model, lr, sgd), _LocalSGD(gmf=gmf), tau)
 
 
 class OverlapLocalSGD(Wrapped):
@@ -57,4 +57,9 @@ class OverlapLocalSGD(Wrapped):
         gmf: float = Overlap.gmf,
         **sgd: Any,
     ) -> None:
-        super().__init__(model, torch.optim.SGD(model.parameters(), lr, **sgd), Overlap(gmf, alpha), tau)
+        super().__init__(model, _sgd(model, lr, sgd), Overlap(gmf=gmf, alpha=alpha), tau)
+
+
+def _sgd(model: nn.Module, lr: float, options: dict[str, Any]) -> torch.optim.SGD:
+    require_model(model)
+    return torch.optim.SGD(model.parameters(), lr, **options)

@@ -1,43 +1,45 @@
-"""One client of an algorithm, on top of a torch optimizer."""
+"""The `torch.optim.Optimizer` that a user's loop sees."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedsim.algorithm import Algorithm
-from fedsim.collectives import Channel
 from fedsim.errors import require
-from fedsim.hooks import Hooks, blank_clients
 from fedsim.models.catalog import refuse_synchronised
+from fedsim.optim.client import Client
+from fedsim.optim.lockstep import Lockstep
+from fedsim.optim.rates import Groups, Rates
+from fedsim.optim.watch import Watch
 from fedsim.settings import algorithms
-from fedsim.training.layout import KINDS, STATISTICS, Layout, Rows, cloned, shapes_of, shift
-from fedsim.training.optimizer import unit_steps
+from fedsim.training.layout import Rows, shapes_of
+
+Closure = Callable[[], Any]
 
 
 @dataclass
 class _Round:
-    """Where this rank stands in the round."""
+    """Where this rank stands, counted in calls of `average`."""
 
-    number: int
-    began: int
-    """Calls of `average` before this round."""
-    lr: float
-    """Of the latest step."""
+    number: int = 0
+    began: int = 0
+    """Calls before this round."""
     calls: int = 0
-    steps: int = 0
-    """Fewer than `calls` where `GradScaler` has skipped some."""
-    reach: float = 0.0
+    """Calls in this round."""
 
 
 class Wrapped(torch.optim.Optimizer):
-    """A torch optimizer for the local steps, and an algorithm for the averages. `wrap` describes it."""
+    """A torch optimizer for the local steps, and an algorithm for the averages. `wrap` describes it.
+
+    It shares `param_groups` and `state` with the optimizer inside, so a scheduler may be given either.
+    """
 
     def __init__(
         self,
@@ -51,247 +53,219 @@ class Wrapped(torch.optim.Optimizer):
         steps_per_epoch: float | None = None,
         seed: int = 0,
     ) -> None:
+        require_model(model)
         require(dist.is_initialized(), "call torch.distributed.init_process_group first, under torchrun")
         require(isinstance(tau, int) and tau >= 1, f"tau must be a whole number from 1, not {tau!r}")
         require(samples is None or samples > 0, f"samples must be above 0, not {samples}")
         require(not isinstance(optimizer, Wrapped), "this optimizer is wrapped already")
         refuse_synchronised(model)
-        kind = algorithms.find(type(algorithm) if isinstance(algorithm, Algorithm) else algorithm)[1]
-        self.algorithm = algorithm if isinstance(algorithm, Algorithm) else kind()
-        defaults = algorithms.merged_defaults(kind)
-        self._keeps = bool(defaults.get("keep_momentum", True)) if keep_momentum is None else keep_momentum
-        self._inner, self._tau, self._steps_per_epoch = optimizer, tau, steps_per_epoch
-        self._channel = channel = Channel()
-        self.algorithm.validate(channel.size)
+        self.algorithm = _instance_of(algorithm)
+        if keep_momentum is None:
+            keep_momentum = bool(algorithms.merged_defaults(type(self.algorithm)).get("keep_momentum", True))
+
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self.param_groups, self.state = optimizer.param_groups, optimizer.state
+        self._inner = optimizer
+        self._share_inner_state()
+        optimizer.register_load_state_dict_post_hook(lambda _: self._share_inner_state())
+        self._tau = tau
+        self._keep_momentum = keep_momentum
+        self._steps_per_epoch = steps_per_epoch
 
-        for tensor in (*model.parameters(), *model.buffers()):
-            channel.broadcast(tensor.detach())
-        self._layout = layout = Layout(model, self.algorithm.personal)
-        self._local, self._global = layout.read(), layout.read()
-        self._parts, self._shared = layout.parts(self._local), layout.parts(self._global)
-        self._hooks = Hooks(self.algorithm, self._shared["weights"][0], channel.size, seed)
-        self._restart(("weights",))
-        layout.write(self._local)
-        self._check_weights()
-        traffic = self._hooks.rehearse()
-        self._shapes = traffic.shapes
+        self._client = Client(model, self.algorithm, samples or 1, seed)
         require(
-            steps_per_epoch or not traffic.reads_epoch, f"{kind.__name__} counts epochs; give steps_per_epoch"
+            steps_per_epoch or not self._client.traffic.reads_epoch,
+            f"{type(self.algorithm).__name__} counts epochs; give steps_per_epoch",
         )
-        self._grad = torch.zeros_like(self._local["weights"])
-        self._client = blank_clients(self._parts["weights"])
-        self._client.grad, self._client.state = self._grad[:, : self._client.x.shape[1]], self._hooks.initial
-        weight = self._grad.new_tensor([samples or 1], dtype=torch.float64)
-        self._share = float(weight / channel.sum(weight.clone()))
-        # Clients that keep their own models keep their own statistics too.
-        self._travelling = [] if kind.overlap else [name for name in STATISTICS if name in self._shared]
-        self._round = _Round(0, 0, float(self.param_groups[0]["lr"]))
-        self._in_flight: Tensor | None = None
-        self._work: dist.Work | None = None
-        self._deferred: tuple[list[float], list[bool]] | None = None
-        self._begin_round()
+        self._lockstep = Lockstep(self._client, optimizer)
+        self._watch = Watch(self._client.layout)
+        self._watch.check_structure(self.param_groups)
+        self._stepping = False
+        """Between `step` and `average`, where a user's edits of the weights are part of the step."""
+        self._own_model: Rows | None = None
+        """This rank's model, while the module holds the global one."""
+        self._rates = Rates.of(self.param_groups)
+        self._round = _Round()
+        self._announce_round()
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
+    def step(self, closure: Closure | None = None) -> Any:
         """Take a local step. In lockstep (`sync`) the weights move in `average`, with the mean gradient."""
+        require(self._own_model is None, "step() within global_model() would be undone when that ends")
+        self._notice_new_weights()
+        self._stepping = True
+        self._check_optimizer()
+        self._watch.record_step()
+        self._rates.record_step(self.param_groups)
+        if self._in_lockstep:
+            loss = self._corrected(closure)
+            self._lockstep.prepare()
+            return loss
+        if closure is not None:
+            # LBFGS calls it several times, and each gradient needs the correction.
+            return self._inner.step(partial(self._corrected, closure))
+        self._corrected()
+        return self._inner.step()
+
+    def _corrected(self, closure: Closure | None = None) -> Any:
+        """Evaluate the closure, if there is one, and let the algorithm correct the gradients."""
         with torch.enable_grad():
-            loss = closure() if closure else None
-        now, group, slots = self._round, self.param_groups[0], self._layout.slots["weights"]
-        now.lr = self._hooks.server.lr = float(group["lr"])
-        self._check_reach()
-        unit = unit_steps(np.array(now.steps), group.get("momentum", 0), group.get("nesterov", False))
-        now.reach += now.lr * float(unit)
-        now.steps += 1
-        corrects = self.algorithm.overrides("correct")
-        if corrects or self._lockstep:
-            self._grad.zero_()
-            used = [slot for slot in slots if slot.get().grad is not None]
-            for slot in used:
-                slot.view(self._grad).copy_(slot.get().grad.to_dense())
-        if corrects:
-            self._layout.read(self._local, ("weights",))
-            self._client.lr.fill_(now.lr)
-            self._hooks.correct(self._client)
-            self._layout.write(self._local, ("weights",))
-            for slot in used:
-                slot.get().grad = slot.get().grad.to_dense().copy_(slot.view(self._grad)[0])
-        if self._lockstep:
-            require(not self._deferred, "call average() after every step()")
-            rates = [float(group["lr"]) for group in self.param_groups]
-            self._deferred = rates, [slot.get().grad is not None for slot in slots]
-        else:
-            self._inner.step()
+            loss = None if closure is None else closure()
+        self._client.correct(self._rates.latest)
         return loss
 
     @torch.no_grad()
     def average(self, now: bool = False) -> None:
         """Call it after each step, equally often on every rank. Each tau-th call, or `now`, ends a round."""
-        current = self._round
-        current.calls += 1
-        if self._lockstep:
-            self._step_together()
-        if not now and current.calls < self._tau:
-            return
-        self._check_weights()
-        if not self._lockstep:
-            self._exchange()
-        if not self._keeps:
+        self._notice_new_weights()
+        self._round.calls += 1
+        if self._in_lockstep:
+            self._lockstep.step()
+        if now or self._round.calls >= self._tau:
+            self._end_round()
+        self._watch.remember()
+        self._stepping = False
+
+    def _end_round(self) -> None:
+        self._watch.check_structure(self.param_groups)
+        has_memory = self.algorithm.overlap or bool(self._client.hooks.server.state)
+        with self._watch.ending_round(has_memory):
+            if not self._in_lockstep:
+                rate = self._rates.end_round(self.param_groups, self._client.layout.dtype)
+                # A rank that has not moved must not send 0 / 0 to the others.
+                reach = max(self._rates.reach, rate) if rate else 1.0
+                self._client.end_round(rate, self._rates.latest, reach)
+        if not self._keep_momentum:
             self.state.clear()
-        self._round = _Round(current.number + 1, current.began + current.calls, current.lr)
-        self._begin_round()
+        self._rates.begin_round()
+        self._round = _Round(self._round.number + 1, began=self._round.began + self._round.calls)
+        self._announce_round()
+
+    def _announce_round(self) -> None:
+        """Tell the server which round this is, and ask the algorithm for its order."""
+        epoch = self._round.began / self._steps_per_epoch if self._steps_per_epoch else 0.0
+        self._client.begin_round(self._round.number, epoch, self._rates.latest)
+        self._in_lockstep = self._client.hooks.in_lockstep()
 
     @contextmanager
     def global_model(self) -> Iterator[None]:
         """Put the global model into the module for a while, to evaluate or save it. Every rank must enter."""
-        self._wait()
-        own = self._layout.read()
-        rows = cloned(own)
-        parts = self._layout.parts(rows)
-        for kind in (kind for kind in KINDS if kind in parts):
-            change = (parts[kind] - self._shared[kind]).to(self._grad.dtype) * self._share
-            parts[kind].copy_(self._shared[kind])
-            if self.algorithm.overlap:
-                shift([parts[kind]], self._channel.sum(change.flatten()))
-        self._layout.write(rows)
+        self._notice_new_weights()
+        layout = self._client.layout
+        outer = self._own_model
+        own = layout.read()
+        layout.write(self._client.global_model(own))
+        self._own_model = outer or own
         try:
             yield
         finally:
-            self._layout.write(own)
+            layout.write(own)
+            self._own_model = outer
+
+    @property
+    def _has_trained(self) -> bool:
+        return self._round != _Round() or self._rates.steps > 0
+
+    def _notice_new_weights(self) -> None:
+        """If the user has loaded or initialised weights, start the algorithm anew from them."""
+        if self._stepping or self._own_model is not None:
+            return
+        self._watch.check_structure(self.param_groups)
+        if self._watch.replaced(self._has_trained):
+            self._client.restart()
+            self._watch.remember()
+            self._rates.begin_round()
+            self._announce_round()
+
+    def _check_optimizer(self) -> None:
+        """Refuse a local optimizer under which the algorithm would be wrong. Its groups may change."""
+        name = type(self.algorithm).__name__
+        groups = self.param_groups
+        if self.algorithm.overrides("correct"):
+            require(
+                not any(group.get("line_search_fn") for group in groups),
+                f"{name} changes the gradient but not the loss, which would mislead a line search",
+            )
+        if self.algorithm.needs_reach:
+            rules = {(float(group["lr"]), group.get("momentum"), group.get("nesterov")) for group in groups}
+            require(
+                isinstance(self._inner, torch.optim.SGD)
+                and len(rules) == 1
+                and not groups[0]["dampening"]
+                and not (groups[0]["momentum"] and self._keep_momentum),
+                f"{name} is only right for SGD with one rate, no dampening, "
+                "and momentum that is reset each round",
+            )
+
+    def _share_inner_state(self) -> None:
+        # Loading a state into the inner optimizer gives it new objects for both.
+        self.param_groups = self._inner.param_groups
+        self.state = self._inner.state
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, with the algorithm's. Each rank saves its own.
 
         It holds this rank's weights too: a model that is loaded before `wrap` loses them to the broadcast.
         """
-        self._wait()
-        self._layout.read(self._local)
-        own = {"tensors": self._tensors(), "round": asdict(self._round), "in_flight": self._in_flight}
+        # Later on, other weights may be there only for the moment, as an average that is being saved is.
+        if not self._has_trained:
+            self._notice_new_weights()
+        own = {
+            "tensors": self._client.tensors(self._own_model or self._client.layout.read()),
+            "round": asdict(self._round),
+            "rates": asdict(self._rates),
+            "in_flight": self._client.exchange.wait(),
+        }
         return self._inner.state_dict() | {"fedsim": tree_map_only(Tensor, Tensor.clone, own)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._wait()
-        own = state_dict.get("fedsim", {"tensors": None})
+        layout = self._client.layout
+        model = layout.empty(1)
+        tensors = self._client.tensors(model)
+        saved = state_dict.get("fedsim", {"tensors": None})
         require(
-            shapes_of(own["tensors"]) == shapes_of(self._tensors()),
+            shapes_of(saved["tensors"]) == shapes_of(tensors),
             "this state was not saved by a fedsim optimizer with the same model and algorithm",
         )
         self._inner.load_state_dict({key: value for key, value in state_dict.items() if key != "fedsim"})
-        self.param_groups, self.state = self._inner.param_groups, self._inner.state
-        for tensor, saved in zip(tree_leaves(self._tensors()), tree_leaves(own["tensors"]), strict=True):
-            tensor.copy_(saved)
-        self._layout.write(self._local)
-        self._round, flying = _Round(**own["round"]), own["in_flight"]
-        self._in_flight = None if flying is None else flying.to(self._grad.device, copy=True)
-        self._begin_round()
+        for tensor, value in zip(tree_leaves(tensors), tree_leaves(saved["tensors"]), strict=True):
+            tensor.copy_(value)
+        layout.write(model)
+        self._client.resume(saved["in_flight"])
+        self._watch.remember()
+        self._stepping = False
 
-    def _tensors(self) -> list[Rows]:
-        return [self._local, self._global, self._hooks.server.state, self._client.state]
+        position = saved["round"]
+        self._round = _Round(position["number"], position["began"], position["calls"])
+        self._rates = Rates(**saved["rates"]) if "rates" in saved else _old_rates(position, self.param_groups)
+        self._announce_round()
 
-    def _begin_round(self) -> None:
-        server = self._hooks.server
-        server.round, server.cohort = self._round.number, self._channel.size
-        server.epoch = self._round.began / (self._steps_per_epoch or float("inf"))
-        server.lr = self._round.lr
-        self._lockstep = self._hooks.in_lockstep()
 
-    def _check_weights(self) -> None:
-        averaged = {id(slot.get()) for slot in self._layout.slots["weights"]}
-        require(
-            all(id(w) in averaged for group in self.param_groups for w in group["params"] if w.requires_grad),
-            "the optimizer trains weights that would never be averaged: they are outside the model, or were "
-            "frozen or absent when it was wrapped. Put them in the model, and wrap again",
-        )
+def require_model(model: object) -> None:
+    require(
+        isinstance(model, nn.Module),
+        f"pass the model itself, not {type(model).__name__}: unlike torch's optimizers, which take "
+        "model.parameters(), fedsim's also average its buffers",
+    )
 
-    def _check_reach(self) -> None:
-        if self.algorithm.needs_reach:
-            rules = {(float(g["lr"]), g.get("momentum"), g.get("nesterov")) for g in self.param_groups}
-            group = self.param_groups[0]
-            require(
-                isinstance(self._inner, torch.optim.SGD)
-                and len(rules) == 1
-                and not (group["dampening"] or (group["momentum"] and self._keeps)),
-                f"{type(self.algorithm).__name__} is only right for SGD with one rate, no dampening, "
-                "and momentum that is reset each round",
-            )
 
-    def _exchange(self) -> None:
-        rate = self._round.lr
-        self._layout.read(self._local)
-        self._client.lr.fill_(rate)
-        # A rank whose steps were all skipped has not moved, and 0 / 0 must not reach the others.
-        self._client.reach.fill_(self._round.reach or 1.0)
-        if self._in_flight is not None:
-            self._update()
-        self._hooks.server.lr = rate
-        message = self._hooks.send(self._client)
-        # The rate travels too. A rank that skipped a step has an older one, and all servers must agree.
-        entries = [*(message[name] for name in self._shapes), self._grad.new_full((1,), rate)]
-        self._in_flight = self._pack(entries)
-        self._work = self._channel.start_sum(self._in_flight)
-        if not self.algorithm.overlap:
-            self._update()
-            self._restart(("weights", *STATISTICS))
-        self._layout.write(self._local)
+def _instance_of(algorithm: Algorithm | type[Algorithm] | str) -> Algorithm:
+    if isinstance(algorithm, Algorithm):
+        algorithms.find(type(algorithm))
+    else:
+        algorithm = algorithms.find(algorithm)[1]()
+    algorithm.validate(dist.get_world_size())
+    require(
+        not (algorithm.overrides("lockstep") and (algorithm.overlap or algorithm.overrides("personal"))),
+        f"{type(algorithm).__name__}: clients in lockstep share one model, so they cannot overlap or keep "
+        "personal layers",
+    )
+    return algorithm
 
-    def _step_together(self) -> None:
-        slots = self._layout.slots["weights"]
-        rates, used = self._deferred or ([0.0] * len(self.param_groups), [False] * len(slots))
-        self._layout.read(self._local)
-        if not self._deferred:
-            self._grad.zero_()
-        counts = self._grad.new_tensor([bool(self._deferred), *rates, *used])
-        flat = self._channel.sum(self._pack([self._grad, counts]))
-        grad, counts = self._unpack(flat, [self._grad.numel(), len(counts)])
-        self._restart(STATISTICS)
-        self._layout.write(self._local, STATISTICS)
-        stepped, *rest = counts.tolist()
-        rates, wanted = [rate / (stepped or 1) for rate in rest[: len(rates)]], rest[len(rates) :]
-        held, now = [slot.get().grad for slot in slots], [group["lr"] for group in self.param_groups]
-        for slot, anywhere in zip(slots, wanted, strict=True):
-            weight = slot.get()
-            weight.grad = (
-                torch.empty_like(weight).copy_(slot.view(grad[None])[0] / stepped) if anywhere else None
-            )
-        # A scheduler may have moved on since the step, and a rank that skipped it never saw its rate.
-        self._set_rates(rates)
-        self._inner.step()
-        self._set_rates(now)
-        for slot, own in zip(slots, held, strict=True):
-            slot.get().grad = own
-        self._layout.read(self._global, ("weights",))
-        self._deferred = None
 
-    def _set_rates(self, rates: list[float]) -> None:
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            group["lr"] = rate
-
-    def _pack(self, entries: list[Tensor]) -> Tensor:
-        """One new buffer, which local steps do not touch, with this rank's share of the mean."""
-        changes = [self._parts[kind] - self._shared[kind] for kind in self._travelling]
-        flat = torch.cat([part.flatten().to(self._grad.dtype) for part in entries + changes])
-        return flat.mul_(self._share)
-
-    def _unpack(self, flat: Tensor, lengths: list[int]) -> list[Tensor]:
-        """Move the global statistics by their mean change, and return the mean of each entry."""
-        *entries, changes = flat.split([*lengths, len(flat) - sum(lengths)])
-        shift([self._shared[kind] for kind in self._travelling], changes)
-        return entries
-
-    def _wait(self) -> Tensor | None:
-        if self._work:
-            self._channel.finish(self._work)
-            self._work = None
-        return self._in_flight
-
-    def _update(self) -> None:
-        flat, self._in_flight = self._wait(), None
-        assert flat is not None
-        *entries, rate = self._unpack(flat, [*(shape.numel() for shape in self._shapes.values()), 1])
-        self._hooks.server.lr = float(rate)
-        self._hooks.update({k: e.view(s) for (k, s), e in zip(self._shapes.items(), entries, strict=True)})
-
-    def _restart(self, kinds: tuple[str, ...]) -> None:
-        for kind in self._shared.keys() & kinds:
-            self._parts[kind].copy_(self._shared[kind])
+def _old_rates(position: dict[str, Any], groups: Groups) -> Rates:
+    """From a state of fedsim 0.1.0, which kept only the latest rate and the reach."""
+    rates = Rates.of(groups)
+    rates.latest = rates.mean = rates.peak = rates.previous = position["lr"]
+    rates.steps = position["steps"]
+    rates.reach = position["reach"]
+    rates.velocity = sum(groups[0].get("momentum", 0) ** step for step in range(rates.steps))
+    return rates
