@@ -1,5 +1,6 @@
 """What an algorithm must promise. Each pair of runs differs in one thing, so a failure names its cause."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -20,7 +21,9 @@ from fedsim.settings.run import resolve
 from fedsim.settings.stages import StageSettings
 
 CLIENTS = len(problem.SIZES)
-_ROUNDS, _LEARNING_ROUNDS, _LEAST_ACCURACY = 6, 12, 70.0
+_ROUNDS = 6
+_LEARNING_ROUNDS = 12
+_LEAST_ACCURACY = 70.0
 _ROUNDING = 1e-7
 _STATE = "Keep all state in `clients.state` and `server.state`, not on the algorithm or in a global"
 _NOISE = "random numbers are repeatable only in `init` and `update`, and only torch's"
@@ -28,19 +31,28 @@ _NOISE = "random numbers are repeatable only in `init` and `update`, and only to
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether one promise holds."""
+
     promise: str
     fault: str | None
     """What broke, and the likely cause. None if the promise holds."""
 
 
 class Contract:
+    """The promises, tested on two kinds of run.
+
+    A short run has clients with unequal numbers of steps and, if the algorithm allows, a sampled cohort.
+    A long run has every client take the same steps, so that a user's own loop can repeat it.
+    """
+
     def __init__(self, given: Mapping[str, Any], scratch: Path, ranks: Ranks) -> None:
         """`given` has `algo` and its flags; bad ones raise `BadInput`. There are `CLIENTS` `ranks`."""
-        self._scratch, self._ranks = scratch, ranks
+        self._scratch = scratch
+        self._ranks = ranks
         problem.write_data(scratch / "data.npz")
         # An algorithm's defaults may turn on compression or clipping, which a user's own loop lacks.
-        bare = vars(StageSettings()) | {"clip_grad": None, "client_dropout": 0.0}
-        common = bare | {
+        no_stages = vars(StageSettings()) | {"clip_grad": None, "client_dropout": 0.0}
+        common = no_stages | {
             **given,
             "dataset": scratch / "data.npz",
             "partition": "natural",
@@ -64,7 +76,8 @@ class Contract:
 
     def verdicts(self) -> Iterator[Verdict]:
         """One for each promise, as it is found. If the algorithm does not run, that is the only one."""
-        yield (first := _judge("it runs", self._runs))
+        first = _judge("it runs", self._runs)
+        yield first
         if first.fault:
             return
         yield _judge("it learns", self._learns)
@@ -96,26 +109,28 @@ class Contract:
         )
 
     def _workers(self) -> str | None:
-        return self._variant(
-            "workers", f"Each worker has its own copy of the algorithm. {_STATE}; {_NOISE}.", 3
-        )
+        cause = f"Each worker has its own copy of the algorithm. {_STATE}; {_NOISE}."
+        return self._same_with("workers", 3, cause)
 
     def _waves(self) -> str | None:
         cause = (
             "A hook mixes the rows of different clients, or counts its calls. "
             "Reduce along dimension 1 only, as in `norm(dim=1, keepdim=True)`."
         )
-        return self._variant("wave", cause, CLIENTS)
+        return self._same_with("wave", CLIENTS, cause)
 
     def _engines(self) -> str | None:
-        return self._variant("engine", f"A hook magnifies rounding errors or is random; {_NOISE}.", "plain")
+        cause = f"A hook magnifies rounding errors or is random; {_NOISE}."
+        return self._same_with("engine", "plain", cause)
 
     def _own_loop(self) -> str | None:
         expected = _model(self._trained)
         cause = f"{_STATE}. In `correct` read `clients.lr`, since a loop cannot foresee `server.lr`."
-        found = self._ranks.call(partial(own_loop.train, self._experiment))
-        faults = (_difference(model, expected, _ROUNDING, "in a user's own loop", cause) for model in found)
-        return next(filter(None, faults), None)
+        for found in self._ranks.call(partial(own_loop.train, self._experiment)):
+            fault = _difference(found, expected, _ROUNDING, "in a user's own loop", cause)
+            if fault:
+                return fault
+        return None
 
     def _resumed(self) -> str | None:
         half = self._run("resumed", self._short | {"rounds": _ROUNDS // 2})
@@ -124,7 +139,8 @@ class Contract:
         cause = f"The checkpoint misses something. {_STATE}; {_NOISE}."
         return _difference(_model(whole), _model(self._baseline), 0, "after --resume", cause)
 
-    def _variant(self, key: str, cause: str, value: object) -> str | None:
+    def _same_with(self, key: str, value: object, cause: str) -> str | None:
+        """The fault, if changing this one setting changes the short run's model."""
         found = _model(self._run(key, self._short | {key: value}))
         return _difference(found, _model(self._baseline), _ROUNDING, f"with --{key} {value}", cause)
 
@@ -159,7 +175,8 @@ def _difference(
     found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], limit: float, when: str, cause: str
 ) -> str | None:
     for key, value in found.items():
-        gap = float((value - expected[key]).abs().max() / expected[key].abs().max().clamp(min=1))
-        if not gap <= limit:
+        scale = expected[key].abs().max().clamp(min=1)
+        gap = float((value - expected[key]).abs().max() / scale)
+        if math.isnan(gap) or gap > limit:
             return f"the final model differs by {gap:.1e} {when}.\n{cause}"
     return None

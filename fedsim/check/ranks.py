@@ -25,7 +25,10 @@ _PATIENCE = 300.0
 
 
 class Ranks:
-    """They start at the first call and are kept, since a process's first torch optimizer takes seconds."""
+    """The group's processes.
+
+    They start at the first call and are kept, since a process's first torch optimizer takes seconds.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -50,21 +53,28 @@ class Ranks:
     def _start(self) -> None:
         children.warm_up()
         scratch = self._stack.enter_context(scratch_folder())
-        self._store, self._calls = dist.FileStore(str(scratch / "group")), itertools.count()
+        self._store = dist.FileStore(str(scratch / "group"))
+        self._calls = itertools.count()
         for rank in range(self.size):
-            self._ranks.append(children.Child(partial(_serve, rank, self.size, scratch), scratch))
-            self._stack.callback(self._ranks[-1].end)
+            child = children.Child(partial(_serve, rank, self.size, scratch), scratch)
+            self._stack.callback(child.end)
+            self._ranks.append(child)
 
     def _answers(self) -> list[Any]:
-        answers, deadline = {}, time.monotonic() + _PATIENCE
-        while waiting := {child.pipe: r for r, child in enumerate(self._ranks) if r not in answers}:
+        answers: dict[int, Any] = {}
+        deadline = time.monotonic() + _PATIENCE
+        while len(answers) < self.size:
+            waiting = [rank for rank in range(self.size) if rank not in answers]
             if time.monotonic() > deadline:
-                raise RunFailed(f"rank {min(waiting.values())} gave no answer in {_PATIENCE:.0f} seconds")
-            ready = wait(list(waiting), 1)
-            for rank in (rank for pipe, rank in waiting.items() if pipe in ready):
-                match self._ranks[rank].receive():
+                raise RunFailed(f"rank {waiting[0]} gave no answer in {_PATIENCE:.0f} seconds")
+            ready = wait([self._ranks[rank].pipe for rank in waiting], timeout=1)
+            for rank in waiting:
+                child = self._ranks[rank]
+                if child.pipe not in ready:
+                    continue
+                match child.receive():
                     case None:
-                        raise RunFailed(f"rank {rank} {self._ranks[rank].cause_of_death()}")
+                        raise RunFailed(f"rank {rank} {child.cause_of_death()}")
                     case children.Result(error):
                         raise RunFailed(f"rank {rank} failed: {error}")
                     case bytes(answer):
@@ -73,7 +83,7 @@ class Ranks:
 
 
 def _serve(rank: int, size: int, scratch: Path, pulse: object, send: Callable[[Any], None]) -> str:
-    """Returns only with an error."""
+    """Run each function that appears in the store, and send its result. Returns only with an error."""
     keep_to_loopback()
     torch.set_num_threads(1)
     store = dist.FileStore(str(scratch / "group"))
@@ -82,6 +92,7 @@ def _serve(rank: int, size: int, scratch: Path, pulse: object, send: Callable[[A
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         calls = itertools.count()
         while True:
-            send(cloudpickle.dumps(pickle.loads(store.get(f"call {next(calls)}"))(rank)))
+            function = pickle.loads(store.get(f"call {next(calls)}"))
+            send(cloudpickle.dumps(function(rank)))
     except Exception as error:
         return usercode.explain(error)

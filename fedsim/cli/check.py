@@ -12,6 +12,7 @@ from fedsim.settings.sources import read_flags, spell_out
 
 _OPEN = ("optimizer", "lr", "momentum", "nesterov", "weight_decay", "keep_momentum", "weighting", "seed")
 """The check chooses every other setting."""
+_FIXED = {*TYPES, "config", "resume"} - set(_OPEN)
 _TAKES = f"the algorithm's own flags, and {', '.join(map(flag, _OPEN))}"
 _USAGE = f"""usage: fedsim check ALGO [FLAGS]
 
@@ -24,14 +25,15 @@ The exit status is 1 if any of these fails.
 
 
 def main(argv: list[str]) -> int:
-    given = spell_out(read_flags(["--algo", *argv] if argv and not argv[0].startswith("-") else argv))
+    if argv and not argv[0].startswith("-"):
+        argv = ["--algo", *argv]
+    given = spell_out(read_flags(argv))
     if given.keys() & {"h", "help"}:
         print(_USAGE)
         return 0
     require("algo" in given, "name the algorithm to check, as in: fedsim check my.py:MyAlgo")
     for key in given:
-        fixed = key.removeprefix("no_") in {*TYPES, "config", "resume"} - {*_OPEN}
-        require(not fixed, f"check chooses {flag(key)} itself; it takes {_TAKES}")
+        require(key.removeprefix("no_") not in _FIXED, f"check chooses {flag(key)} itself; it takes {_TAKES}")
     label = resolve(given).label
     # A torch optimizer imports this, and each rank would otherwise spend seconds on it.
     children.warm_up("torch._dynamo")
@@ -39,12 +41,13 @@ def main(argv: list[str]) -> int:
     from fedsim.check.contract import CLIENTS, Contract
     from fedsim.check.ranks import Ranks
 
-    broken = 0
+    broken = False
     with scratch_folder() as scratch, closing(Ranks(CLIENTS)) as ranks:
         for verdict in Contract(given, scratch, ranks).verdicts():
             print(f"{'FAILED' if verdict.fault else 'ok':<8}{verdict.promise}", flush=True)
             for line in (verdict.fault or "").splitlines():
                 print(textwrap.fill(line, 108, initial_indent=" " * 8, subsequent_indent=" " * 8))
-            broken += bool(verdict.fault)
+            if verdict.fault:
+                broken = True
     print(f"{label} {'breaks' if broken else 'keeps'} the contract.")
     return 1 if broken else 0
