@@ -54,8 +54,8 @@ class Rig:
         settings = {"local_epochs": 1, "batch_size": 4, "lr": 0.01, "schedule": "constant"} | settings
         self.experiment = experiment = set_up(resolve((data or images(folder)) | settings), folder)
         self.kit = kit = Kit(experiment, CPU)
-        self.traits = probe.find_traits(kit.layout, kit.model, kit.samples, 3)
-        self.reference = Reference(kit.layout, kit.spread_samples, 3)
+        self.traits = probe.find_traits(kit.layout, kit.model, kit.samples, experiment.dataset.classes)
+        self.reference = Reference(kit.layout, kit.spread_samples, experiment.dataset.classes)
         self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
 
     def train(self, kind, wave, graphs=None, rounds=1, bf16=False):

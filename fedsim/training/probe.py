@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.seeding import reseeded
 from fedsim.training.batches import NO_LABEL
@@ -28,7 +28,7 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
     """An error in the model passes through."""
     start = cloned(start)
     nudge([start["weights"]])
-    engine = Plain(layout, bf16=False)
+    engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout.model))
     labels = torch.tensor([0, classes - 1, NO_LABEL], device=inputs.device)
     try:
         pair = _step(engine, start, inputs[:2], labels[:2])
@@ -59,6 +59,11 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
         sample_bytes=sum(saved.values()) // 3,
         mixes_in_evaluation=not _is_close(among_others[1], scores[1]),
     )
+
+
+def may_run_channels_last(model: nn.Module) -> bool:
+    """Torch's instance normalisation gets its gradient wrong on a lone channels-last image."""
+    return not any(isinstance(module, nn.InstanceNorm2d) for module in model.modules())
 
 
 def _takes_one_sample(engine: Engine, start: Rows, inputs: Tensor, width: int) -> bool:

@@ -74,7 +74,7 @@ def faithful_plain(reference: Reference, batches: Sequence[Batch], channels_last
         return engine
     raise BadInput(
         f"fedsim cannot train this model as PyTorch would: {reason}. The model must depend only on its "
-        "input, weights and buffers, and `train()` and `eval()` must not change its weights"
+        "input, weights and buffers, and `train()` and `eval()` must not copy or change its weights"
     )
 
 

@@ -1,0 +1,51 @@
+"""What a run does before its first round, and one client's training, without any worker process."""
+
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from test_engines import Rig
+from torch.nn import functional as F
+
+from fedsim.runtime.engine_choice import choose_engine
+from fedsim.training.batches import LABEL
+
+ALONE = SimpleNamespace(rank=0, everyones=lambda value: [value])
+"""A group of one worker."""
+PLAIN_SGD = {"algo": "fedavg", "momentum": 0, "weight_decay": 0, "lr": 0.1, "precision": "fp32"}
+
+
+def table(folder, x=None, y=None, sizes=(12, 12)):
+    """By default two clients with 6 features and 3 classes."""
+    x = np.random.default_rng(0).normal(size=(sum(sizes), 6)) if x is None else x
+    y = np.arange(len(x)) % 3 if y is None else y
+    owners = np.arange(len(x)) * len(sizes) // len(x) if len(x) != sum(sizes) else np.repeat([0, 1], sizes)
+    np.savez(folder / "table.npz", x_train=x, y_train=y, x_test=x, y_test=y, client=owners)
+    return {"dataset": str(folder / "table.npz"), "partition": "natural"}
+
+
+class Chosen(Rig):
+    """A rig with the engine that a run would choose, and the notes that it would print."""
+
+    def __init__(self, folder, model, data=None, resume=False, **settings):
+        super().__init__(folder, data or table(folder), model=model, **PLAIN_SGD | settings)
+        findings, self.notes = SimpleNamespace(traits=self.traits), []
+        job = SimpleNamespace(experiment=self.experiment, findings=findings, folder=folder, resume=resume)
+        with torch.no_grad():
+            self.engine = choose_engine(job, self.kit, ALONE, self.notes.append)
+
+    def assert_trains_as_in_pytorch(self, build, loss=F.cross_entropy):
+        """Each client ends as a new module from `build` does after its batches, in an ordinary loop."""
+        kit = self.kit
+        rows = self.train(type(self.engine), 2 if self.engine.name == "tuned" else 1)
+        for client in range(2):
+            net = build(self.experiment.dataset.input_shape, 3)
+            net.load_state_dict(copy.deepcopy(kit.layout.state_dict(kit.model)))
+            optimizer = torch.optim.SGD(net.parameters(), lr=PLAIN_SGD["lr"])
+            for draws in torch.as_tensor(self.batches.draws(0, np.array([client]), 4)):
+                optimizer.zero_grad()
+                loss(net(kit.inputs.drawn(draws)[0]), draws[0, :, LABEL]).backward()
+                optimizer.step()
+            own = kit.model | {kind: rows[kind][client : client + 1] for kind in kit.model if kind in rows}
+            torch.testing.assert_close(kit.layout.state_dict(own), dict(net.state_dict()))
