@@ -222,7 +222,8 @@ def _faults(seed: int, attempt: int) -> list[str]:
     case = generate(seed)
     torch.manual_seed(attempt)
     layout = Layout(case.model, lambda module: False)
-    plain_engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(case.model))
+    channels_last = may_run_channels_last(layout, layout.read(), case.inputs[0, 0])
+    plain_engine = Plain(layout, bf16=False, channels_last=channels_last)
     clients = [copy.deepcopy(case.model) for _ in case.inputs[0]]
     latest: list[Tensors] = [{} for _ in clients]
     found = []

@@ -58,6 +58,10 @@ def weight_normed(shape, classes):
     return nn.utils.parametrizations.weight_norm(nn.Linear(shape[0], classes))
 
 
+def scripted(shape, classes):
+    return torch.jit.script(nn.Sequential(nn.Linear(shape[0], 8), nn.BatchNorm1d(8), nn.Linear(8, classes)))
+
+
 def embedding(shape, classes):
     return nn.Sequential(nn.Embedding(20, 4, padding_idx=0), nn.Flatten(), nn.LazyLinear(classes))
 

@@ -73,6 +73,7 @@ def fedavg(model, inputs, labels):
                 "lazy",
                 "double",
                 "weight_normed",
+                "scripted",
             )
         ),
         *((name, TOKENS) for name in ("embedding", "sparse_bag", "Recurrent", "transformer")),

@@ -184,7 +184,8 @@ def usual_kind(module: nn.Module, holder: Any, key: Any) -> str | None:
 def _usual(model: nn.Module) -> Iterator[tuple[Place, str]]:
     for path, module in model.named_modules(remove_duplicate=False):
         for holder in (module._parameters, module._buffers):
-            for key in holder:
+            # A TorchScript module's holders are no dicts, and cannot be iterated.
+            for key in holder.keys():  # noqa: SIM118
                 kind = usual_kind(module, holder, key)
                 if kind is not None:
                     yield Place(f"{path}.{key}" if path else key, holder, key, module), kind

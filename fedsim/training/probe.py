@@ -1,9 +1,12 @@
 """Trying a model on a few samples, to learn how its batches may be cut and filled."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from fedsim.seeding import reseeded
 from fedsim.training.batches import NO_LABEL
@@ -28,7 +31,7 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
     """An error in the model passes through."""
     start = cloned(start)
     nudge([start["weights"]])
-    engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout.model))
+    engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout, start, inputs[:2]))
     labels = torch.tensor([0, classes - 1, NO_LABEL], device=inputs.device)
     try:
         pair = _step(engine, start, inputs[:2], labels[:2])
@@ -61,9 +64,24 @@ def find_traits(layout: Layout, start: Rows, inputs: Tensor, classes: int) -> Tr
     )
 
 
-def may_run_channels_last(model: nn.Module) -> bool:
-    """Torch's instance normalisation gets its gradient wrong on a lone channels-last image."""
-    return not any(isinstance(module, nn.InstanceNorm2d) for module in model.modules())
+def may_run_channels_last(layout: Layout, start: Rows, inputs: Tensor) -> bool:
+    """False for a model that would meet one of torch's faults in that memory order."""
+    engine = Plain(layout, bf16=False, channels_last=False)
+    layout.set_training(True)
+    with torch.enable_grad(), engine.bound(layout.views(start)), _ChannelsLastFaults() as faults:
+        engine.forward(inputs[None].clone())
+    return not faults.met
+
+
+class _ChannelsLastFaults(TorchFunctionMode):
+    met = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Its gradient is wrong on a lone image.
+        self.met |= function is F.instance_norm
+        # In torch 2.11 its backward pass crashes unless the input wants a gradient.
+        self.met |= function is F.group_norm and not args[0].requires_grad
+        return function(*args, **(kwargs or {}))
 
 
 def _takes_one_sample(engine: Engine, start: Rows, inputs: Tensor, width: int) -> bool:

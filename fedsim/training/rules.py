@@ -68,6 +68,11 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> None:
     raise NotImplementedError("an embedding bag")
 
 
+@rule(F.multi_head_attention_forward)
+def _attention(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("nn.MultiheadAttention")
+
+
 @rule(F.relu, torch.relu, Tensor.relu)
 def _relu(input: Stacked, inplace: bool = False) -> Stacked | None:
     # Put off, it would get the gradient that a `no_grad` block denies it.
@@ -109,7 +114,11 @@ def _group_norm(
 ) -> Stacked:
     clients = len(input.raw)
     scale, shift = _joined(weight, clients), _joined(bias, clients)
-    output = F.group_norm(grouped(input.rows), num_groups * clients, scale, shift, eps)
+    images = grouped(input.rows)
+    if torch.is_grad_enabled() and not images.requires_grad:
+        # Torch 2.11's channels-last backward pass crashes unless the input wants a gradient.
+        images = images.contiguous()
+    output = F.group_norm(images, num_groups * clients, scale, shift, eps)
     return Stacked(ungrouped(output, clients))
 
 

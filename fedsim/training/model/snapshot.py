@@ -174,8 +174,10 @@ class _Walk:
     def _module(self, prefix: str, module: nn.Module, owner: nn.Module | None) -> None:
         self._code.append(type(module))
         for holder in (module._parameters, module._buffers, vars(module)):
-            self.containers.append(holder)
-            for key in holder:
+            # A TorchScript module's holders are no dicts. They cannot gain keys, or be iterated.
+            if isinstance(holder, dict):
+                self.containers.append(holder)
+            for key in holder.keys():  # noqa: SIM118
                 if key not in ("_parameters", "_buffers", "_modules", "training"):
                     self._add(Place(prefix + key, holder, key, owner))
 

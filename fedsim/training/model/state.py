@@ -147,9 +147,8 @@ class HiddenState:
         self._run(self._samples[4:], step=1)
         start.restore_only([*self._tracked, *carried])
         second = self._run(self._samples[:4], step=0)
-        left = [
-            name for name in after_alone.differences(Snapshot(module), _ROUNDING) if name not in self._tracked
-        ]
+        differing = after_alone.differences(Snapshot(module), _ROUNDING)
+        left = [name for name in differing if name not in self._tracked and name not in carried]
         if all(same(one, other, _ROUNDING) for one, other in zip(alone, second, strict=True)):
             return left
         return left or [name for name in self._changed if name not in carried] or ["something"]
