@@ -25,6 +25,11 @@ def _pair(value: Any) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (int(value[0]), int(value[-1]))
 
 
+def crashes_channels_last(kernel: Tensor, stride: Any) -> bool:
+    """On a CPU, torch's backward pass of a strided 1 x 1 convolution of few channels overruns its memory."""
+    return kernel.is_cpu and kernel.shape[1] < 16 and kernel.shape[2:] == (1, 1) and _pair(stride) != (1, 1)
+
+
 @rule(F.conv2d)
 def _conv2d(
     input: Stacked,
@@ -59,7 +64,10 @@ def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int
     joined = kernel.permute(0, 1, 3, 4, 2).flatten(0, 1).permute(0, 3, 1, 2)
     stride, padding, dilation = steps
     bias = None if bias is None else bias.flatten().contiguous()
-    output = F.conv2d(grouped(images), joined, bias, stride, padding, dilation, groups * len(images))
+    batch = grouped(images)
+    if crashes_channels_last(joined, stride):
+        batch, joined = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (batch, joined))
+    output = F.conv2d(batch, joined, bias, stride, padding, dilation, groups * len(images))
     return ungrouped(output, len(images))
 
 

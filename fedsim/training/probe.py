@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedsim.seeding import reseeded
 from fedsim.training.batches import NO_LABEL
+from fedsim.training.convolution import crashes_channels_last
 from fedsim.training.engines import Engine, Plain
 from fedsim.training.layout import STATISTICS, Layout, Rows, cloned
 from fedsim.training.model.repeatable import NoDropout, nudge, random_state
@@ -81,6 +82,9 @@ class _ChannelsLastFaults(TorchFunctionMode):
         self.met |= function is F.instance_norm
         # In torch 2.11 its backward pass crashes unless the input wants a gradient.
         self.met |= function is F.group_norm and not args[0].requires_grad
+        if function is F.conv2d:
+            named = dict(zip(("input", "weight", "bias", "stride"), args, strict=False)) | (kwargs or {})
+            self.met |= crashes_channels_last(named["weight"], named.get("stride", 1))
         return function(*args, **(kwargs or {}))
 
 

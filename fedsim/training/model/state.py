@@ -151,7 +151,8 @@ class HiddenState:
         left = [name for name in differing if name not in self._tracked and name not in carried]
         if all(same(one, other, _ROUNDING) for one, other in zip(alone, second, strict=True)):
             return left
-        return left or [name for name in self._changed if name not in carried] or ["something"]
+        suspects = [name for name in self._changed if name not in carried]
+        return left or suspects or carried
 
     def _require_saved(self, unsaved: list[str]) -> None:
         """Evaluation must not read what `model.pt` lacks, or that file would score otherwise than the run."""
