@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
+from standin.control import StandIn
 
 # Test processes run side by side, each with workers of its own.
 torch.set_num_threads(1)
@@ -9,9 +12,22 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    reason = os.environ.get("STANDIN_UNAVAILABLE", "needs a CUDA device, or tests/standin/run.py")
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and torch sees none"))
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def gpus(request):
+    """The GPUs of a GPU test. Under the stand-in, a test also fails if it breaks one of CUDA's rules."""
+    if not request.node.get_closest_marker("gpu"):
+        yield None
+        return
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    control = StandIn(monkeypatch, request.getfixturevalue("tmp_path_factory").mktemp("driver"))
+    yield control
+    assert control.unexpected_faults() == []
 
 
 @pytest.fixture

@@ -1,12 +1,18 @@
 """`pytest -m gpu`: NCCL, CUDA against the CPU, CUDA graphs and bf16."""
 
+import hashlib
+import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 from running import PATIENCE, ROOT, as_flags, free_port, info, small, torchrun, weights
+from standin.control import IS_ACTIVE
 
 import fedsim
+from fedsim.algorithms.localsgd import LocalSGD
+from fedsim.algorithms.overlap import Overlap
 
 pytestmark = pytest.mark.gpu
 
@@ -35,20 +41,35 @@ def assert_agree(found, expected):
     ],
     ids=str,
 )
-def test_one_nccl_rank_with_graphs_agrees_with_the_cpu(tmp_path, capsys, changes):
+def test_one_gpu_with_graphs_agrees_with_the_cpu(tmp_path, capsys, changes):
     found = run(tmp_path / "cuda", device="cuda", workers=1, **changes)
     assert (found.info["backend"], found.info["engine"]) == ("nccl", "tuned")
     assert "without CUDA graphs" not in capsys.readouterr().out
+    assert found.info["steps"]["replayed"] > 0
     assert_agree(found, run(tmp_path / "cpu", device="cpu", workers=1, engine="plain", **changes))
 
 
-@pytest.mark.parametrize("algo", ["localsgd", "overlap"])
-def test_two_nccl_ranks_agree_with_one(tmp_path, algo):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    two = run(tmp_path / "two", algo=algo, workers=2, backend="nccl")
-    assert [worker["device"] for worker in two.info["workers"]] == ["cuda:0", "cuda:1"]
-    assert_agree(two, run(tmp_path / "one", algo=algo, workers=1))
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("algorithm", [LocalSGD, Overlap])
+def test_four_clients_replay_graphs_and_end_alike_on_every_gpu(tmp_path, gpus, algorithm, count):
+    class Witness(algorithm):
+        def update(self, server, mean):
+            super().update(server, mean)
+            digest = hashlib.sha256(server.x.cpu().numpy().tobytes()).hexdigest()
+            Path(tmp_path, f"{os.getpid()}.digest").write_text(digest)
+
+    gpus.use(count)
+    # The default model, on few samples.
+    common = {"algo": Witness, "clients": 4, "model": None, "batch_size": 4, "test_samples": 20, "rounds": 3}
+    found = run(tmp_path / "cuda", **common)
+    workers = found.info["workers"]
+    assert (found.info["backend"], found.info["engine"]) == ("nccl", "tuned")
+    assert [worker["device"] for worker in workers] == [f"cuda:{index}" for index in range(count)]
+    assert found.info["steps"] == {"taken": 12, "replayed": 10}
+    assert len({Path(tmp_path, f"{worker['pid']}.digest").read_text() for worker in workers}) == 1
+    for worker in workers if IS_ACTIVE else ():
+        assert gpus.log_of(worker).count("replay") >= 10
+    assert_agree(found, run(tmp_path / "cpu", **common, device="cpu", workers=1, engine="plain"))
 
 
 @pytest.mark.parametrize("changes", [{"algo": "overlap"}, {"algo": "fedavg", "aggregate": "median"}], ids=str)
@@ -73,12 +94,23 @@ def test_two_nccl_ranks_on_one_card_agree_with_one(tmp_path, changes):
     torch.testing.assert_close(weights(two), weights(one.path), atol=1e-4, rtol=1e-4)
 
 
-def test_workers_that_share_a_gpu_use_gloo(tmp_path):
-    shared = run(tmp_path / "shared", workers=torch.cuda.device_count() + 1)
+def test_workers_that_share_a_gpu_use_gloo(tmp_path, gpus):
+    gpus.use(1)
+    shared = run(tmp_path / "shared", workers=2)
     assert shared.info["backend"] == "gloo"
     assert_agree(shared, run(tmp_path / "cpu", device="cpu"))
 
 
+@pytest.mark.parametrize("model", ["cnn", "cnn2"])
+def test_bf16_steps_are_replayed_and_follow_fp32(tmp_path, gpus, model):
+    gpus.use(1)
+    short = {"model": model, "batch_size": 8, "rounds": 2, "test_samples": 20}
+    rounded, exact = (run(tmp_path / name, precision=name, **short) for name in ("bf16", "fp32"))
+    assert rounded.info["steps"]["replayed"] == 6
+    assert list(rounded.metrics.train_loss) == pytest.approx(list(exact.metrics.train_loss), rel=0.02)
+
+
+@pytest.mark.skipif(IS_ACTIVE, reason="it is about the numerics of real kernels")
 @pytest.mark.parametrize("model", ["cnn", "cnn2"])
 def test_bf16_learns_as_fp32_does(tmp_path, model):
     if not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -93,4 +125,5 @@ def test_a_run_resumes_exactly_on_a_gpu(tmp_path):
     settings = {"algo": "overlap", "model": "cnn2", "schedule": "constant", "workers": 1}
     whole, part = run(tmp_path / "whole", **settings), run(tmp_path / "part", rounds=2, **settings)
     fedsim.run(resume=part.path, rounds=4, workers=1)
+    assert whole.info["steps"]["replayed"] == 14
     assert torch.equal(weights(part.path), weights(whole.path))

@@ -3,17 +3,20 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
+from torch import nn
 
+from fedsim.hooks import Hooks
 from fedsim.runtime.job import Job
 from fedsim.runtime.kit import Kit
 from fedsim.runtime.memory import Footprint, gpu_room
 from fedsim.training.engines import Engine, Tuned
 from fedsim.training.graphs import Graphs
 from fedsim.training.local import Trainer
+from fedsim.training.model.snapshot import Snapshot
 from fedsim.training.store import Store
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -72,5 +75,20 @@ def _make_graphs(job: Job, kit: Kit, note: Callable[[str], None]) -> Graphs | No
     if kit.traffic.steps_read_progress:
         note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
         return None
+    if _keeps_python_state(kit.hooks):
+        note("Steps run without CUDA graphs: the algorithm keeps state in Python, which a graph would freeze")
+        return None
     # Which steps are eager and which are replayed follows placement, so an exact run replays none.
     return None if job.experiment.settings.engine.deterministic else Graphs(note)
+
+
+def _keeps_python_state(hooks: Hooks) -> bool:
+    """Whether a round changes a global, a closure's variable or a class's attribute that the hooks use."""
+    holder = nn.Module()
+    vars(holder)["algorithm"] = type(hooks.algorithm)
+    before = Snapshot(holder)
+    hooks.rehearse()
+    has_iterator = any(isinstance(value, Iterator) for value in before.values.values())
+    changed = bool(before.differences(Snapshot(holder)))
+    before.restore()
+    return changed or has_iterator

@@ -241,6 +241,8 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
         defaults.setdefault("lr", _ADAMW_LR)
     if chosen.get("dp_clip"):
         defaults["weighting"] = "uniform"
+        # The channels' means and deviations would reach the model without any noise.
+        defaults["normalize"] = False
     if str(chosen.get("partition")).strip().lower() != "natural":
         defaults.setdefault("clients", _DEFAULT_CLIENTS)
     return defaults
