@@ -561,7 +561,7 @@ import atexit, os, pathlib, time
 
 ended, joined = pathlib.Path("{tmp_path}/ended"), pathlib.Path("{tmp_path}/joined")
 # Registered first, it runs last.
-atexit.register(lambda: print(joined.exists()))
+atexit.register(lambda: print(joined.exists(), end=""))
 
 import torch, torch._dynamo, torch.distributed as dist
 from fedsim.optim import OverlapLocalSGD
@@ -581,7 +581,7 @@ ended.touch()
     done = subprocess.run(
         [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=300
     )
-    assert (done.returncode, done.stdout.split()) == (0, ["True", "True"]), done.stderr
+    assert (done.returncode, done.stdout) == (0, "TrueTrue"), done.stderr
     assert "terminate" not in done.stderr and "Traceback" not in done.stderr
 
 
