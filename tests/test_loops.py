@@ -22,7 +22,13 @@ from fedsim.training.cpu import pooled
 images = torch.arange(4.0).view(2, 2).expand(1, 1, 16, 2, 2)
 print(pooled.conv2d(images, torch.ones(1, 16, 16, 1, 1), None, (0, 0), lambda: images).max().item())
 """
-NO_ROOM = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+# Python finds its temporary folder by writing to it, once. That must precede the limit, since torch
+# imports dill wherever it is installed, and dill asks for the folder as it is imported.
+NO_ROOM = """
+import resource, tempfile
+tempfile.gettempdir()
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+"""
 
 
 def python(*words, cwd, **env):
