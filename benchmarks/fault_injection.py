@@ -76,7 +76,21 @@ class Case:
         return f"{self.algo}: {victim}, {when} after round {self.round}"
 
 
+@dataclass(frozen=True)
+class Ending:
+    """How a killed run ended."""
+
+    seconds: float
+    """From the kill until every process was gone."""
+    in_write: bool
+    """A checkpoint was being written as the victim was killed."""
+    torn: bool
+    """A checkpoint was left half written. A writer that is not the victim may still finish."""
+
+
 class Bench:
+    """Kills runs in a folder, resumes them, and holds them against uninterrupted ones."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._runs = folder, 0
         dice = np.random.default_rng(0)
@@ -85,17 +99,17 @@ class Bench:
         np.savez(folder / "data.npz", x_train=x[80:], y_train=labels[80:], x_test=x[:80], y_test=labels[:80])
         (folder / "model.py").write_text(MODEL)
 
-    def try_case(self, case: Case) -> tuple[float, bool]:
-        """The seconds until every process was gone, and whether a checkpoint was left half written."""
+    def try_case(self, case: Case) -> Ending:
+        """Raises `Broken` unless the killed run ends cleanly and resumes exactly."""
         for _ in range(_ATTEMPTS):
             self._runs += 1
             out = self._folder / f"run-{self._runs}"
             # On a busy machine the run may be over before the kill, which would test nothing.
-            if (seconds := self._kill(case, out)) is not None:
+            ending = self._kill(case, out)
+            if ending is not None:
                 break
         else:
             raise Broken("the run kept ending before it could be killed")
-        torn = _is_writing(out)
         outcome = launch({"resume": str(out), "quiet": True})
         _expect(outcome.status == "done", f"the resumed run {outcome.status}: {outcome.message}")
         expected = self._folder / case.algo
@@ -103,7 +117,7 @@ class Bench:
             launch(self.settings(case.algo, expected) | {"quiet": True})
         for (name, found), wanted in zip(_results(out).items(), _results(expected).values(), strict=True):
             _expect(found == wanted, f"{name} differs from the uninterrupted run's")
-        return seconds, torn
+        return ending
 
     def settings(self, algo: str, out: Path) -> dict[str, Any]:
         return {
@@ -113,7 +127,7 @@ class Bench:
             **ALGORITHMS[algo],
         }
 
-    def _kill(self, case: Case, out: Path) -> float | None:
+    def _kill(self, case: Case, out: Path) -> Ending | None:
         settings = self.settings(case.algo, out) | {"checkpoint_every": 0}
         flags = [f"--{key}={value}" for key, value in settings.items()]
         with (
@@ -125,6 +139,11 @@ class Bench:
                 if not _strike(case, out, parent, family):
                     return None
                 killed = time.monotonic()
+                in_write = _is_writing(out)
+                # The writer may have been paused, and must go on to notice the death.
+                for process in family:
+                    with suppress(psutil.NoSuchProcess):
+                        process.resume()
                 _expect(_wait(lambda: parent.poll() is not None, DEADLINE), "the command hangs")
                 _expect(_wait(lambda: not any(map(_is_alive, family)), DEADLINE), "a process is left behind")
                 seconds = time.monotonic() - killed
@@ -138,7 +157,7 @@ class Bench:
             said = out.with_suffix(".log").read_text()
             _expect(parent.returncode == 1, f"the command's status is {parent.returncode}, not 1")
             _expect(f"worker {case.victim} was killed" in said, f"the cause is not named: {said[-300:]}")
-        return seconds
+        return Ending(seconds, in_write, torn=_is_writing(out))
 
 
 def _strike(case: Case, out: Path, parent: psutil.Popen, family: list[psutil.Process]) -> bool:
@@ -166,8 +185,6 @@ def _strike(case: Case, out: Path, parent: psutil.Popen, family: list[psutil.Pro
         else:
             time.sleep(case.delay)
         (parent if case.victim is None else started[case.victim]).kill()
-        with suppress(psutil.NoSuchProcess):
-            started[0].resume()
         return True
     return False
 
@@ -234,16 +251,17 @@ def main() -> int:
         for number in range(arguments.cases):
             case = Case.draw(arguments.seed, number)
             try:
-                seconds, torn = bench.try_case(case)
+                ending = bench.try_case(case)
             except Broken as problem:
                 print(f"FAILED {case}: {problem}", flush=True)
                 continue
-            passed.append((seconds, torn))
-            print(f"ok     {case}; gone in {seconds:.2f} s{', half-written checkpoint' * torn}", flush=True)
+            passed.append(ending)
+            remark = ", half-written checkpoint" if ending.torn else ""
+            print(f"ok     {case}; gone in {ending.seconds:.2f} s{remark}", flush=True)
     print(
         f"{len(passed)} of {arguments.cases} ended cleanly and resumed exactly; "
-        f"{sum(torn for _, torn in passed)} left a half-written checkpoint; "
-        f"the slowest was gone in {max((seconds for seconds, _ in passed), default=0):.2f} s"
+        f"{sum(ending.torn for ending in passed)} left a half-written checkpoint; "
+        f"the slowest was gone in {max((ending.seconds for ending in passed), default=0):.2f} s"
     )
     return int(len(passed) < arguments.cases)
 

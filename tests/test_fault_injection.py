@@ -16,17 +16,27 @@ def bench(tmp_path_factory):
     return injection.Bench(tmp_path_factory.mktemp("injection"))
 
 
-@pytest.mark.parametrize(("victim", "in_write"), [(None, True), (0, True), (1, False)])
-def test_a_killed_run_ends_cleanly_and_resumes_exactly(bench, monkeypatch, victim, in_write):
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
     monkeypatch.setattr(injection, "DEADLINE", 60)
+
+
+def kill_in_a_write(bench, victim):
+    """`try_case` raises unless the run ends cleanly and resumes exactly."""
     drawn = (injection.Case.draw(0, number) for number in itertools.count())
-    case = next(case for case in drawn if (case.victim, case.in_write) == (victim, in_write))
-    _, torn = bench.try_case(case)
-    assert torn or victim != 0
+    return bench.try_case(next(case for case in drawn if case.victim == victim and case.in_write))
 
 
-def test_a_resume_that_differs_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(injection, "DEADLINE", 60)
+@pytest.mark.parametrize("victim", [None, 1], ids=["parent", "other worker"])
+def test_a_run_killed_during_a_checkpoint_ends_cleanly_and_resumes_exactly(bench, victim):
+    assert kill_in_a_write(bench, victim).in_write
+
+
+def test_a_half_written_checkpoint_does_not_spoil_the_resume(bench):
+    assert kill_in_a_write(bench, victim=0).torn
+
+
+def test_a_resume_that_differs_is_caught(tmp_path):
     bench = injection.Bench(tmp_path)
     launch(bench.settings("overlap", tmp_path / "overlap") | {"lr": 0.01})
     with pytest.raises(injection.Broken, match=r"model\.pt differs"):

@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -22,19 +22,40 @@ def imported_by(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import, which this check cannot follow"
             inner = (f"{node.module}.{alias.name}" for alias in node.names)
             yield from (name if name in MODULES else node.module for name in inner)
 
 
-@pytest.mark.parametrize("depth", [2, None], ids=["packages", "modules"])
-def test_there_is_no_cycle(depth):
+def find_cycle(modules, depth):
+    """Names that import each other in a ring, or None. Names are cut to `depth` parts."""
     needs = defaultdict(set)
-    for module, path in MODULES.items():
+    for module, path in modules.items():
         # The top module is the public face: it imports the rest, and lends only its version.
-        for other in (MODULES.keys() & set(imported_by(path))) - {"fedsim"}:
+        for other in (modules.keys() & set(imported_by(path))) - {"fedsim"}:
             user, used = (".".join(name.split(".")[:depth]) for name in (module, other))
             needs[user] |= {used} - {user}
-    assert len(list(TopologicalSorter(needs).static_order())) > 10
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["packages", "modules"])
+def test_there_is_no_cycle(depth):
+    assert find_cycle(MODULES, depth) is None
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["packages", "modules"])
+@pytest.mark.parametrize(
+    "statement",
+    ["import fedsim.cli.main", "from fedsim.cli import main", "def late(): from fedsim.cli.main import main"],
+)
+def test_an_import_against_the_order_is_found(tmp_path, statement, depth):
+    errors = tmp_path / "errors.py"
+    errors.write_text(statement)
+    assert "fedsim.errors" in find_cycle(MODULES | {"fedsim.errors": errors}, depth)
 
 
 def test_algorithms_stand_on_the_interface_alone():
