@@ -81,7 +81,7 @@ def run_doctor(attempt: Attempt) -> Result:
 
 def run_tests(attempt: Attempt) -> Result:
     words = ["-m", "pytest", ROOT / "tests", "-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider"]
-    words += ["--basetemp", attempt.folder / "tests"]
+    words += ["--basetemp", attempt.folder / "tests", "--continue-on-collection-errors"]
     if attempt.options.rehearse:
         words += ["-k", "test_the_doctor_passes_working_gpus"]
     elif is_installed("pytest-xdist"):
