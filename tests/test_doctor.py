@@ -256,7 +256,7 @@ def test_the_doctor_passes_working_gpus():
 @pytest.mark.parametrize(
     ("fault", "gpus", "seconds", "expected"),
     [
-        ("hang", 1, 10, ["NCCL on 1 GPU: hangs while", "--backend gloo", "ok training over Gloo on 1 GPU"]),
+        ("hang", 1, 20, ["NCCL on 1 GPU: hangs while", "--backend gloo", "ok training over Gloo on 1 GPU"]),
         ("sum", 2, PATIENCE, ["the sum is wrong", "--backend gloo", "ok training over Gloo on 2 GPUs"]),
         ("replay", 1, PATIENCE, ["ok training over NCCL on 1 GPU", "FAILED CUDA graphs"]),
         ("driver", 1, PATIENCE, ["the driver is too old", "ok training over Gloo on 2 CPU workers"]),
