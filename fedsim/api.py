@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fedsim.errors import RunFailed
+from fedsim.errors import BadInput, RunFailed
 from fedsim.results.run import Run
+from fedsim.runtime import environment
 from fedsim.runtime.launch import Outcome, launch
 
 
@@ -20,7 +21,7 @@ def run(**settings: Any) -> Run:
     Bad input raises `BadInput`, and a worker's failure `RunFailed`. A run that diverges is a result:
     it is returned, with `status` "diverged".
     """
-    outcome = start(settings)
+    outcome = start(settings, only_run=False)
     if outcome.status == "failed":
         raise RunFailed(outcome.message)
     if outcome.status == "interrupted":
@@ -30,10 +31,21 @@ def run(**settings: Any) -> Run:
     return Run(outcome.folder)
 
 
-def start(given: Mapping[str, Any]) -> Outcome:
+def start(given: Mapping[str, Any], only_run: bool = True) -> Outcome:
+    """Start workers, or be one of those that torchrun or srun has started."""
     # A lone process under torchrun is an ordinary start: its workers get a group of their own.
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
-        from fedsim.runtime.torchrun import join
+    if "RANK" not in os.environ or _world_size() < 2:
+        return launch(given, only_run=only_run)
+    # Before torch is imported.
+    environment.set_defaults()
+    from fedsim.runtime.torchrun import join
 
-        return join(given)
-    return launch(given)
+    return join(given)
+
+
+def _world_size() -> int:
+    text = os.environ.get("WORLD_SIZE", "1")
+    try:
+        return int(text)
+    except ValueError:
+        raise BadInput(f"RANK is set, and WORLD_SIZE is {text!r}, not a number of processes") from None

@@ -17,6 +17,13 @@ class PeerLost(RunFailed):
     """A collective failed. The real cause is usually another worker's."""
 
 
+class FolderLost(RunFailed):
+    """The run's folder is gone, and whatever now has its name is someone else's."""
+
+    def __str__(self) -> str:
+        return f"the run's folder {self.args[0]} was deleted, so the run wrote nothing more there"
+
+
 class Stopped(Exception):
     """A worker has been asked to stop, and leaves what it was doing."""
 

@@ -8,7 +8,7 @@ import signal
 import time
 from dataclasses import dataclass
 
-from fedsim import Algorithm
+from fedsim import Algorithm, RunFailed
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,16 @@ def _cause(kind, clients):
     match kind:
         case "raise":
             raise ZeroDivisionError("the saboteur struck")
+        case "give-up":
+            raise RunFailed("the workers' models differ")
+        case "collective":
+            raise torch.distributed.DistBackendError("a link is down")
+        case "pause":
+            gate = os.environ["GATE"]
+            if not os.path.exists(f"{gate}.open"):
+                os.mkdir(f"{gate}.reached")
+            while not os.path.exists(f"{gate}.open"):
+                time.sleep(0.01)
         case "exit":
             os._exit(0)
         case "memory":

@@ -12,7 +12,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from running import PATIENCE, ROOT, alive, as_flags, command, info, rows, small, until, workers_of
+import torch
+from running import PATIENCE, ROOT, SABOTEUR, alive, as_flags, command, info, rows, small, until, workers_of
 
 from fedsim.cli.main import main
 
@@ -25,7 +26,7 @@ def family_when_training(process, folder):
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)]
+    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGHUP, os.killpg), (signal.SIGTERM, os.kill)]
 )
 def test_a_signal_keeps_the_work_and_prints_a_command_that_goes_on(tmp_path, monkeypatch, number, send):
     folder = tmp_path / "my run"
@@ -45,6 +46,38 @@ def test_a_signal_keeps_the_work_and_prints_a_command_that_goes_on(tmp_path, mon
     assert main(shlex.split(found[2])) == 130
     assert (folder / "metrics.csv").read_text().startswith(before)
     assert [int(row["round"]) for row in rows(folder)] == list(range(1, kept + 3))
+
+
+def test_a_terminal_that_is_closed_stops_the_run_and_saves_it(tmp_path):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    folder = tmp_path / "run"
+    # Opening the terminal in its new session makes it the controlling one, whose loss sends SIGHUP.
+    script = (
+        f"import runpy; open({os.ttyname(theirs)!r}); runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
+    )
+    flags = as_flags(small(tmp_path, rounds=10**6, workers=1))
+    with command("-c", script, *flags, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        family_when_training(process, folder)
+        os.close(ours)
+        assert process.wait(PATIENCE) == 130
+    assert info(folder)["status"] == "interrupted"
+    assert torch.load(folder / "checkpoint.pt")["history"]["round"] >= len(rows(folder))
+
+
+def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
+    env = {"TROUBLE": "pause 2 0", "GATE": str(tmp_path / "gate")}
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with command(SCRIPT, *as_flags(small(tmp_path, workers=1)), env=env) as process:
+            until((tmp_path / "gate.reached").exists)
+            os.killpg(process.pid, signal.SIGHUP)
+            (tmp_path / "gate.open").touch()
+            _, errors = process.communicate(timeout=PATIENCE)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert (process.returncode, errors, len(rows(tmp_path / "run"))) == (0, "", 8)
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_stuck_worker(tmp_path):
@@ -125,6 +158,28 @@ def test_a_pipe_gets_plain_lines_once_each_with_the_placement_first(tmp_path, ca
     assert re.findall(r"^round (\d)/8", out, re.M) == list("12345678")
     assert f"Done: test accuracy {float(rows(tmp_path / 'run')[-1]['test_acc']):.2f}%" in out
     assert not errors and "\r" not in out and "\x1b" not in out
+
+
+def test_the_header_says_what_trains_on_what_and_the_summary_has_personal_accuracy(tmp_path, capsys):
+    changes = {
+        "algo": "fedbn",
+        "model": f"{SABOTEUR}:dropout",
+        "workers": 1,
+        "rounds": 2,
+        "val_fraction": 0.25,
+    }
+    rate = as_flags({"schedule": "1 0.1", "warmup_epochs": 0.5, "momentum": 0.8, "weight_decay": 0.001})
+    assert main(["run", *as_flags(small(tmp_path, **changes)), *rate]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[3:7] == [
+        "  180 training, 60 validation and 60 test samples of shape 8",
+        "  3 classes: 0 (60), 1 (60), 2 (60)",
+        "  sgd, lr 0.05, Nesterov momentum 0.8, weight decay 0.001, batch 8",
+        "  stepwise schedule, x0.1 at epoch 1, warm-up until epoch 0.5",
+    ]
+    personal = float(rows(tmp_path / "run")[-1]["personal_acc"])
+    assert f"(clients' own models {personal:.2f}%" in "".join(lines)
+    assert max(len(line) for line in lines if str(tmp_path) not in line) <= 80
 
 
 @pytest.mark.parametrize(

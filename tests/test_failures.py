@@ -15,10 +15,10 @@ from running import assert_same_run, contents, info, rows, small, until, workers
 from fedsim import Algorithm
 from fedsim.errors import BadInput
 from fedsim.results.folder import RunFolder
-from fedsim.runtime import checkpoint, reporter
+from fedsim.runtime import advice, checkpoint, events, reporter
 from fedsim.runtime.launch import launch
 from fedsim.runtime.placement import Share
-from fedsim.runtime.pulse import Watch
+from fedsim.runtime.pulse import Liveness, Watchdog
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,59 @@ def test_a_failure_ends_the_run_with_rank_and_cause_and_loses_nothing(
     assert contents(outcome.folder).keys() == contents(whole).keys()
 
 
+@pytest.mark.parametrize("trouble", ["raise 2 0", "give-up 3 0"])
+def test_resume_is_not_offered_where_it_would_end_alike(tmp_path, monkeypatch, trouble):
+    monkeypatch.setenv("TROUBLE", trouble)
+    settings = small(tmp_path, workers=1, checkpoint_every=0 if "give-up" in trouble else 10**6)
+    outcome = launch(settings)
+    assert_ended(outcome, "failed")
+    assert "resume" not in outcome.message.replace(str(tmp_path), "")
+    if trouble.startswith("give-up"):
+        assert outcome.message == "the workers' models differ"
+    with pytest.raises(BadInput, match="already holds a run; give another --out"):
+        launch(settings)
+
+
+def test_a_run_of_objects_is_told_to_resume_from_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("TROUBLE", "SIGTERM 2 0")
+    outcome = launch(small(tmp_path, workers=1, model=lambda shape, classes: torch.nn.Linear(8, classes)))
+    assert outcome.message.endswith(f"Go on with: fedsim.run(resume='{outcome.folder}', model=...)")
+
+
+def test_a_failed_collective_points_to_the_doctor(tmp_path, monkeypatch):
+    monkeypatch.setenv("TROUBLE", "collective 1 0")
+    message = launch(small(tmp_path, workers=1)).message
+    assert "a link is down" in message and "fedsim doctor" in message and "NCCL" not in message
+
+
+def test_a_group_that_cannot_form_points_to_the_doctor(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    outcome = launch(small(tmp_path))
+    assert_ended(outcome, "failed")
+    assert "absent0" in outcome.message and "fedsim doctor" in outcome.message
+
+
+@pytest.mark.parametrize("trouble", ["collective", "freeze"])
+def test_on_nccl_a_freeze_or_a_failed_collective_names_the_ways_out(trouble):
+    said = " ".join(advice.on_collectives(events.Ended("failed", trouble=trouble), "nccl"))
+    for way_out in ("fedsim doctor", "--backend gloo", "NCCL_P2P_DISABLE=1", "NCCL_DEBUG=WARN"):
+        assert way_out in said
+    assert not advice.on_collectives(events.Ended("failed", trouble="code"), "nccl")
+
+
+def test_workers_start_with_native_jit_and_nvls_off(tmp_path):
+    @dataclass(frozen=True)
+    class Witness(Algorithm):
+        def init(self, clients, server):
+            # What the fork server had when it imported torch.
+            at_start = psutil.Process(os.getppid()).environ()
+            assert at_start["TORCH_DISABLE_NATIVE_JIT"] == "1"
+            assert os.environ["NCCL_NVLS_ENABLE"] == "0"
+
+    assert launch(small(tmp_path, algo=Witness, workers=1, rounds=1)).status == "done"
+    assert "NCCL_NVLS_ENABLE" not in os.environ
+
+
 @pytest.mark.parametrize("trouble", ["hang", "SIGSTOP"])
 def test_a_frozen_worker_is_named_at_the_timeout(tmp_path, monkeypatch, trouble):
     monkeypatch.setenv("TROUBLE", f"{trouble} 3 1")
@@ -80,14 +133,14 @@ def test_a_round_longer_than_the_timeout_is_no_freeze(tmp_path, monkeypatch):
 def watched(signs, seconds, gap=0.25):
     """The first verdict of a watch with a timeout of 10 s. `signs(t)` gives each worker's, or None."""
     clock = [0.0]
-    watch = Watch(2, 10, lambda: clock[0])
+    watch = Watchdog(2, 10, lambda: clock[0])
     while clock[0] < seconds:
         for rank, sign in enumerate(signs(clock[0])):
             if sign:
-                watch.hear(rank, sign)
+                watch.hear(rank, Liveness(*sign))
         clock[0] += gap
-        if cause := watch.frozen():
-            return clock[0], cause
+        if ended := watch.frozen():
+            return clock[0], ended.cause
     return None
 
 
@@ -131,11 +184,11 @@ def test_checkpoints_are_spaced_by_what_writing_one_costs(tmp_path):
         def init(self, clients, server):
             from fedsim.runtime import saving
 
-            def save(path, state, *rest, real=checkpoint.save):
+            def save(folder, state, *rest, real=checkpoint.save):
                 saving.time.now += 2
                 with open(tmp_path / "saved", "a") as log:
-                    log.write(f"{state['history']['round']} " if "history" in state else "")
-                real(path, state, *rest)
+                    log.write(f"{state['history']['round']} ")
+                real(folder, state, *rest)
 
             saving.time = SimpleNamespace(now=0, monotonic=lambda: saving.time.now)
             checkpoint.save = save

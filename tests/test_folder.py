@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedsim.errors import BadInput
+from fedsim.errors import BadInput, FolderLost
 from fedsim.network.clock import Round
 from fedsim.results.folder import RunFolder, atomic
 from fedsim.results.run import Run
@@ -113,11 +114,11 @@ def test_asking_for_the_status_does_not_free_ones_own_lock(folder):
 def test_info_is_merged_and_a_newer_format_is_refused(folder):
     folder.update_info(name="é")
     assert json.loads((folder.path / "run.json").read_text()) == {
-        "format": 1,
+        "format": 2,
         "status": "running",
         "name": "é",
     }
-    folder.update_info(format=2)
+    folder.update_info(format=3)
     with pytest.raises(BadInput, match="upgrade fedsim"):
         RunFolder.reopen(folder.path)
 
@@ -150,6 +151,66 @@ def test_a_resumed_log_equals_an_uninterrupted_one(folder, checkpoint):
     log.sync()
     assert [file.read_bytes() for file in files] == whole
     log.close()
+
+
+def test_the_columns_are_those_of_all_rows(folder):
+    log = folder.open_log([{"round": 1, "client_acc": 5.0}, {"round": 2, "personal_acc": 6.0}], 0)
+    log.metrics({"round": 3, "personal_loss": 0.5})
+    log.metrics({"round": 4, "personal_acc": 7.0})
+    log.close()
+    metrics = Run(folder.path).metrics.fillna(0)
+    assert metrics["client_acc"].tolist() == [5, 0, 0, 0]
+    assert metrics["personal_acc"].tolist() == [0, 6, 0, 7]
+    assert metrics["personal_loss"].tolist() == [0, 0, 0.5, 0]
+
+
+def test_an_older_folder_keeps_its_format_until_told(folder):
+    folder.update_info(format=1)
+    folder.update_info(status="running")
+    folder.write_config({"algo": "fedavg"})
+    assert folder.read_info()["format"] == 1
+
+
+@pytest.mark.parametrize("status", ["running", "done", "diverged"])
+def test_resume_is_not_offered_for_a_run_that_is_live_or_over(folder, status):
+    folder.update_info(status=status)
+    if status != "running":
+        folder.release()
+    with pytest.raises(BadInput, match="already holds a run; give another"):
+        RunFolder.create(None, "my run", "run")
+
+
+def test_a_claim_follows_a_folder_that_is_moved(folder):
+    folder.path.rename("moved")
+    other = RunFolder.create(None, "my run", "run")
+    for handle in (folder, RunFolder.attach(folder.claim.ticket)):
+        handle.update_info(name="first")
+        assert handle.claim.locate() == Path("moved").absolute()
+    assert Run("moved").info["name"] == "first"
+    assert os.listdir(other.path) == [".lock"]
+
+
+@pytest.mark.parametrize("removed", ["the folder", "*", "[!.]*", ".lock"])
+def test_a_claim_writes_nothing_once_its_folder_is_deleted_or_emptied(folder, removed):
+    if removed == "the folder":
+        shutil.rmtree(folder.path)
+        RunFolder.create(None, "my run", "run").write_config({"algo": "other"})
+    for path in list(folder.path.glob(removed)):
+        path.unlink()
+    before = {path: path.read_bytes() for path in folder.path.iterdir()}
+    with pytest.raises(FolderLost):
+        folder.update_info(status="done")
+    with pytest.raises(FolderLost):
+        RunFolder.attach(folder.claim.ticket).open_log([], 0)
+    assert {path: path.read_bytes() for path in folder.path.iterdir()} == before
+
+
+def test_a_folder_that_is_replaced_during_a_write_is_left_alone(folder):
+    with pytest.raises(FolderLost), folder.claim.replacing("config.toml", keep_as="old.toml") as file:
+        shutil.rmtree(folder.path)
+        RunFolder.create(None, "my run", "run").write_config({"algo": "other"})
+        file.write(b"algo = 'mine'")
+    assert Run(folder.path).config == {"algo": "other"}
 
 
 def test_class_names_stay_text(folder):

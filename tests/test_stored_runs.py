@@ -67,6 +67,7 @@ def test_a_stored_run_resumes_to_the_result_of_the_released_code(name, tmp_path)
     run = resume(name, tmp_path)
     found, expected = run.metrics, released_metrics(name)
     assert run.status == "done"
+    assert run.info["format"] == 2
     for column in ("round", "samples", "lr", "train_loss", "drift", "bytes_up", "sim_s"):
         assert found[column].tolist() == close_to(expected[column]), column
     assert scores(found, "loss") == close_to(expected["test_loss"])

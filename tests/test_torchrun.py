@@ -1,16 +1,22 @@
 """Runs that torchrun starts: on one machine, and as two agents on loopback that share no folder."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
+from isolation import offline
 from running import (
     PATIENCE,
     ROOT,
     as_flags,
     assert_same_run,
+    command,
     free_port,
     info,
     rows,
@@ -22,6 +28,7 @@ from running import (
 
 from fedsim.cli.main import main
 from fedsim.results.folder import RunFolder
+from fedsim.runtime import hosts
 from fedsim.runtime.launch import launch
 
 SHORT = "--algo overlap --NIID --lr 0.1 --bs 128 --cp 2 --alpha 0.6 -p --name demo --size 4 --backend gloo --epoch 10"  # noqa: E501
@@ -98,6 +105,69 @@ def test_machines_with_different_data_are_refused(tmp_path):
     for status, _, errors in on_two_machines(tmp_path, flags_for(tmp_path)):
         assert status and "different copies of the data set" in errors
     assert not (tmp_path / "machine0/run").exists()
+
+
+def as_srun_tasks(folder, flags, **variables):
+    """Each task's exit status and errors. They get no agent, and no LOCAL_WORLD_SIZE."""
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | variables
+    with ExitStack() as stack:
+        tasks = []
+        for rank in "01":
+            env = group | {"RANK": rank, "LOCAL_RANK": rank}
+            tasks.append(stack.enter_context(command(ROOT / "run_sim.py", *flags, cwd=folder, env=env)))
+        errors = [task.communicate(timeout=PATIENCE)[1] for task in tasks]
+    return [(task.returncode, text) for task, text in zip(tasks, errors, strict=True)]
+
+
+def test_tasks_that_know_only_their_rank_train_together(tmp_path):
+    assert as_srun_tasks(tmp_path, flags_for(tmp_path)) == [(0, ""), (0, "")]
+    assert_same_run(tmp_path / "run", launch(small(tmp_path, out=str(tmp_path / "whole"))).folder)
+
+
+def test_a_refusal_reaches_every_task_before_the_first_takes_the_store_away(tmp_path):
+    for status, errors in as_srun_tasks(tmp_path, [*flags_for(tmp_path), "--lr", "-1"]):
+        assert status == 2 and "--lr" in errors and "Traceback" not in errors
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_ADDR expected"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is 2"),
+        ({"RANK": "", "WORLD_SIZE": "2"}, "a RANK of its own"),
+        ({"RANK": "0", "WORLD_SIZE": ""}, "WORLD_SIZE is ''"),
+    ],
+)
+def test_a_group_that_is_badly_described_is_refused(monkeypatch, capsys, variables, cause):
+    monkeypatch.setattr(os, "environ", variables)
+    assert main(["run"]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_ranks_share_gpus_only_with_those_that_see_the_same_ones():
+    both = [hosts.Host(name, None, ("GPU-1", "GPU-2")) for name in "abab"]
+    assert [hosts.sharers(both, rank) for rank in range(4)] == [[0, 2], [1, 3], [0, 2], [1, 3]]
+    one_each = [hosts.Host("a", None, ("0", uuid)) for uuid in ("GPU-1", "GPU-2")]
+    assert [hosts.sharers(one_each, rank) for rank in range(2)] == [[0], [1]]
+
+
+def test_gloo_takes_the_interface_towards_the_other_machines():
+    script = """
+import os, subprocess
+from fedsim.runtime.environment import route_gloo
+for step in ("link add near type veth peer name far", "addr add 192.0.2.1/24 dev near", "link set near up"):
+    if subprocess.run(["ip", *step.split()]).returncode:
+        raise SystemExit(77)
+os.environ.pop("GLOO_SOCKET_IFNAME", None)
+route_gloo(["127.0.1.1", "192.0.2.2"])
+print(os.environ["GLOO_SOCKET_IFNAME"])
+"""
+    if not shutil.which("ip"):
+        pytest.skip("needs the ip command")
+    done = subprocess.run([*offline(), sys.executable, "-c", script], capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("cannot make an interface in a network namespace")
+    assert done.stdout == "near\n", done.stderr
 
 
 def test_a_stop_on_one_rank_stops_all_and_one_rank_speaks(tmp_path):

@@ -8,17 +8,25 @@ from shlex import quote
 from typing import IO, Any, cast
 
 from fedsim.errors import BadInput, require
-from fedsim.results.folder import atomic
+from fedsim.results.claim import Claim
 
-LATEST, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+LATEST = "checkpoint.pt"
+PREVIOUS = "checkpoint.previous.pt"
+DAMAGED = "checkpoint.damaged.pt"
 _DIGEST = 64
+# A private run's checkpoint holds the secret from which its noise and cohorts are drawn.
+_OWNER_ONLY = 0o600
 
 
 class _Hashing:
+    """A file for `torch.save` that hashes what passes through, and gives signs of life meanwhile."""
+
     def __init__(self, file: IO[bytes], beat: Callable[[], None]) -> None:
-        self.digest, self.flush = hashlib.sha256(), file.flush
+        self.digest = hashlib.sha256()
+        self.flush = file.flush
         self.error: OSError | None = None
-        self._file, self._beat = file, beat
+        self._file = file
+        self._beat = beat
 
     def write(self, data: bytes) -> int:
         self._beat()
@@ -31,38 +39,42 @@ class _Hashing:
             return len(data)
 
 
-def save(path: Path, value: Any, beat: Callable[[], None], keep_as: Path | None = None) -> None:
-    """Write `value`. With `keep_as` it gets a checksum, and the file that it replaces moves there."""
+def save(folder: Claim, state: dict[str, Any], beat: Callable[[], None]) -> None:
+    """Write the latest checkpoint. The one that it replaces becomes the previous one."""
+    with folder.replacing(LATEST, _OWNER_ONLY, keep_as=PREVIOUS) as file:
+        digest = write(file, state, beat)
+        # Zip readers skip what follows an archive, so `torch.load` still opens the file.
+        file.write(digest.encode())
+
+
+def write(file: IO[bytes], value: Any, beat: Callable[[], None]) -> str:
+    """`torch.save`, with signs of life and the true cause of a failure. Returns the SHA-256."""
     import torch  # not above, since the parent checks files with this module and has no torch
 
-    with atomic(path) as temporary:
-        with temporary.open("wb") as file:
-            hashing = _Hashing(file, beat)
-            torch.save(value, cast(IO[bytes], hashing))
-            if hashing.error:
-                raise hashing.error
-            if keep_as:
-                # Zip readers skip what follows an archive, so `torch.load` still opens the file.
-                file.write(hashing.digest.hexdigest().encode())
-        if keep_as and path.exists():
-            path.replace(keep_as)
+    hashing = _Hashing(file, beat)
+    torch.save(value, cast(IO[bytes], hashing))
+    if hashing.error:
+        raise hashing.error
+    return hashing.digest.hexdigest()
 
 
-def load(folder: Path, note: Callable[[str], None]) -> dict[str, Any] | None:
+def load(folder: Claim, note: Callable[[str], None]) -> dict[str, Any] | None:
     """The newest checkpoint that is whole; None if the run never wrote one."""
     import torch
 
-    if (path := newest(folder)) is None:
+    path = newest(folder.locate())
+    if path is None:
         return None
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        with folder.open(path.name, "rb") as file:
+            state = torch.load(file, map_location="cpu", weights_only=True)
     except UnpicklingError as error:
         raise BadInput(f"{path} is not a fedsim checkpoint: it holds more than plain data") from error
     require(isinstance(state, dict) and "history" in state, f"{path} is not a fedsim checkpoint")
-    if path.name == PREVIOUS and (folder / LATEST).exists():
+    if path.name == PREVIOUS and folder.exists(LATEST):
         note(f"{LATEST} is damaged; going on from the checkpoint before it")
         # The next save would otherwise keep the damaged file in place of the good one.
-        (folder / LATEST).replace(folder / "checkpoint.damaged.pt")
+        folder.rename(LATEST, DAMAGED)
     return state
 
 
@@ -83,7 +95,8 @@ def newest(folder: Path) -> Path | None:
 
 
 def _is_whole(path: Path) -> bool:
-    digest, left = hashlib.sha256(), path.stat().st_size - _DIGEST
+    digest = hashlib.sha256()
+    left = path.stat().st_size - _DIGEST
     with path.open("rb") as file:
         while left > 0 and (block := file.read(min(left, 2**22))):
             digest.update(block)

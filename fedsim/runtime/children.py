@@ -23,37 +23,38 @@ import cloudpickle
 import psutil
 
 from fedsim import usercode
-from fedsim.runtime.pulse import INTERVAL, STOP_SIGNALS, Pulse, Sign
+from fedsim.runtime import environment
+from fedsim.runtime.pulse import INTERVAL, Liveness, Pulse, stop_signals
 
 Task = Callable[[Pulse, Callable[[Any], None]], Any]
 """Runs in the child, with its pulse and a way to send events. Its result is the child's last word."""
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _STARTING = threading.Lock()
-# These are read only as a process starts. The user's own values win.
-_AT_START = {
-    # Idle OpenMP threads spin for milliseconds by default, which slows a run fifty-fold on a busy machine.
-    "GOMP_SPINCOUNT": "3000",
-}
 
 
 class Alive(NamedTuple):
-    sign: Sign
+    liveness: Liveness
 
 
 class Result(NamedTuple):
     value: Any
 
 
-def warm_up(*more: str) -> None:
-    """Start the server if need be. It imports torch and `more` modules while the caller goes on."""
-    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker", "fedsim.training.cpu.loops", *more])
-    # First, because starting it unblocks the signals below.
-    resource_tracker.ensure_running()
-    # Ctrl-C and a scheduler's SIGTERM reach every process. The server inherits this mask and outlasts
-    # them, and so does each child until it is ready to stop in good order.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+def warm_up(*more: str, cpu_loops: bool = True) -> None:
+    """Start the server if need be. It imports torch and `more` modules while the caller goes on.
+
+    Without `cpu_loops` it leaves Numba out, and a child that needs it after all imports it for itself.
+    """
+    loops = ["fedsim.training.cpu.loops"] if cpu_loops else []
+    _CONTEXT.set_forkserver_preload(["torch", "fedsim.runtime.worker", *loops, *more])
+    # Ctrl-C, a hang-up and a scheduler's SIGTERM reach every process. The tracker and the server inherit
+    # this mask and outlast them, and so does each child until it is ready to stop in good order.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
+        resource_tracker.ensure_running()
+        # Starting the tracker unblocks some of them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         with _STARTING, _surroundings_of_server():
             forkserver.ensure_running()
     finally:
@@ -62,10 +63,11 @@ def warm_up(*more: str) -> None:
 
 @contextmanager
 def _surroundings_of_server() -> Iterator[None]:
-    usual, added = tempfile.gettempdir(), _AT_START.keys() - os.environ.keys()
+    usual = tempfile.gettempdir()
+    added = environment.DEFAULTS.keys() - os.environ.keys()
     # The server's socket lies in this folder, and a socket's path may have only about 100 bytes.
     tempfile.tempdir = usual if len(os.fsencode(usual)) < 60 else "/tmp"
-    os.environ.update({name: _AT_START[name] for name in added})
+    environment.set_defaults()
     try:
         yield
     finally:
@@ -75,6 +77,8 @@ def _surroundings_of_server() -> Iterator[None]:
 
 
 class Child:
+    """The parent's handle on a process that runs one task. `pipe` carries its messages."""
+
     def __init__(self, task: Task, scratch: Path) -> None:
         # By value, so that classes from a notebook or a script arrive without running that script again.
         with usercode.blamed("the algorithm, model or data function cannot be sent to a worker"):
@@ -83,7 +87,8 @@ class Child:
         arguments = theirs, packed, dict(os.environ), scratch
         self._process = _CONTEXT.Process(target=_live, args=arguments, name="fedsim")
         with _STARTING:
-            main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+            main = sys.modules["__main__"]
+            sys.modules["__main__"] = types.ModuleType("__main__")
             try:
                 self._process.start()
             finally:
@@ -126,8 +131,10 @@ class Child:
             return self._process.exitcode
 
 
-def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: Path) -> None:
-    pulse, sending, leaving = Pulse(), threading.Lock(), threading.Lock()
+def _live(pipe: Connection, task: bytes, variables: dict[str, str], scratch: Path) -> None:
+    pulse = Pulse()
+    sending = threading.Lock()
+    leaving = threading.Lock()
 
     def send(message: Any) -> None:
         with sending, suppress(OSError):
@@ -138,18 +145,19 @@ def _live(pipe: Connection, task: bytes, environment: dict[str, str], scratch: P
             while True:
                 if pipe.poll(INTERVAL):
                     pulse.stop = bool(pipe.recv())
-                send(Alive(pulse.sign()))
+                send(Alive(pulse.liveness()))
         # The parent is gone. The main thread may be blocked in a collective, so it is not asked.
         with leaving:
             shutil.rmtree(scratch, ignore_errors=True)
             os._exit(1)
 
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, pulse.ask_to_stop)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     # The server's environment is as old as the first run of this parent.
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(variables)
+    environment.set_defaults()
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
     try:

@@ -3,11 +3,20 @@
 import os
 import socket
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+Trouble = Literal["outside", "freeze", "collective", "code", "final"]
+"""The kind of a failure, from which the advice follows.
+
+outside: a killed process, a full disk, too little memory. freeze: one worker made no progress.
+collective: the workers could not reach each other. code: an exception. final: a resume would end alike.
+"""
 
 
 @dataclass(frozen=True)
 class Started:
+    """The workers are ready, and the logs have been put back to the round from which they go on."""
+
     workers: list[dict[str, Any]]
     roaming: bool
     engine: str
@@ -43,12 +52,15 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Ended:
+    """How a worker's run ended."""
+
     status: str
     """As in run.json; or `refused` for bad input, or `lost` when the cause is another worker's."""
     round: int = 0
     cause: str = ""
     details: str = ""
     """The traceback."""
+    trouble: Trouble = "outside"
 
 
 Event = Started | Note | Facts | Progress | Evaluated | Ended

@@ -9,6 +9,7 @@ from fedsim.data import partition
 from fedsim.data.dataset import Dataset
 from fedsim.data.load import prepare
 from fedsim.errors import require
+from fedsim.results.claim import Ticket
 from fedsim.runtime.placement import Placement
 from fedsim.settings.groups import MAX_ROUNDS
 from fedsim.settings.run import RunSettings, check_combination
@@ -49,15 +50,20 @@ class Findings:
 
 @dataclass(frozen=True)
 class Job:
+    """An experiment, the place where it runs, and the folder that it is written to."""
+
     experiment: Experiment
     findings: Findings
     folder: Path
     resume: bool
+    ticket: Ticket | None = None
+    """With which the first worker writes the folder. `folder` is only where that was at the start."""
 
 
 def set_up(settings: RunSettings, scratch: Path) -> Experiment:
     """Load and split the data, and settle what depends on it."""
-    dataset, rounds = prepare(settings.data, scratch), settings.rounds
+    dataset = prepare(settings.data, scratch)
+    rounds = settings.rounds
     parts = partition.split(
         settings.data.partition, dataset.train, dataset.classes, rounds.clients, rounds.seed
     )

@@ -9,31 +9,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedsim.complaints import discard_dead_output
 from fedsim.errors import BadInput
-from fedsim.runtime import children, events, supervise
+from fedsim.runtime import children, events, machine, supervise
 from fedsim.runtime.job import Job, set_up
 from fedsim.runtime.placement import Share
 from fedsim.runtime.pulse import handling_signals
 from fedsim.runtime.reporter import Reporter
 from fedsim.runtime.request import read_request
+from fedsim.settings.run import RunSettings
 
 WHOLE_MACHINE = Share()
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended."""
+
     folder: Path
+    """Where it is now, if it was moved meanwhile."""
     status: str
     message: str
     """For a run that is not done: why, and how to go on."""
 
 
 def launch(
-    given: Mapping[str, Any], share: Share = WHOLE_MACHINE, stop: threading.Event | None = None
+    given: Mapping[str, Any],
+    share: Share = WHOLE_MACHINE,
+    stop: threading.Event | None = None,
+    only_run: bool = False,
 ) -> Outcome:
-    """Run to the end. Bad input raises `BadInput`. Without a `stop` event, signals stop the run."""
+    """Run to the end. Bad input raises `BadInput`. Without a `stop` event, signals stop the run.
+
+    `only_run` says that this process will start no other, so nothing need be loaded for later ones.
+    """
     request = read_request(given)
-    children.warm_up()
+    children.warm_up(cpu_loops=not only_run or _may_use_cpu_loops(request.settings))
     with scratch_folder() as scratch:
         # There is no work to keep yet, but the scratch folder must still go.
         with handling_signals(signal.default_int_handler) if stop is None else nullcontext():
@@ -41,7 +52,9 @@ def launch(
             findings = supervise.run_trial(experiment, share, scratch, stop or threading.Event())
         with stopped_by_signals(stop) as stop:
             folder = request.claim(experiment, findings)
-            job = Job(experiment, findings, folder.path.absolute(), resume=bool(request.resumed))
+            job = Job(
+                experiment, findings, folder.path.absolute(), bool(request.resumed), folder.claim.ticket
+            )
             with closing(Reporter(job, folder)) as reporter:
                 try:
                     ended = supervise.run_workers(job, scratch, stop, reporter.show)
@@ -51,7 +64,15 @@ def launch(
                     ended = events.Ended("refused", cause=str(error))
                 except OSError as error:
                     ended = events.Ended("failed", cause=f"cannot go on with {folder.path}: {error}")
-                return Outcome(folder.path, *reporter.finish(ended))
+                status, message = reporter.finish(ended)
+                return Outcome(reporter.path, status, message)
+
+
+def _may_use_cpu_loops(settings: RunSettings) -> bool:
+    """A guess, made without torch. A wrong one costs only the time of an import."""
+    if settings.engine.engine == "plain" or settings.placement.device == "cuda":
+        return False
+    return settings.placement.device == "cpu" or not machine.seems_to_have_gpus()
 
 
 @contextmanager
@@ -67,12 +88,15 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def stopped_by_signals(given: threading.Event | None = None) -> Iterator[threading.Event]:
-    """An event that Ctrl-C and SIGTERM set, unless one is given. A second Ctrl-C does not wait."""
-    stop, presses = given or threading.Event(), 0
+    """An event that the stop signals set, unless one is given. A second Ctrl-C does not wait."""
+    stop = given or threading.Event()
+    presses = 0
 
     def handle(number: int, frame: object) -> None:
         nonlocal presses
-        presses += number == signal.SIGINT
+        if number == signal.SIGINT:
+            presses += 1
+        discard_dead_output()
         stop.set()
         if presses > 1:
             raise KeyboardInterrupt

@@ -25,6 +25,12 @@ def processor() -> str:
     return named[1] if named else platform.machine()
 
 
+def seems_to_have_gpus() -> bool:
+    """Whether NVIDIA's driver offers a GPU, and none is hidden. Only torch can tell for certain."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def _limit(name: str) -> list[int]:
     path = Path("/sys/fs/cgroup", name)
     words = path.read_text().split() if path.exists() else ["max"]

@@ -14,24 +14,26 @@ from fedsim.runtime import events
 from fedsim.runtime.children import Alive, Child, Result
 from fedsim.runtime.job import Experiment, Findings, Job
 from fedsim.runtime.placement import Share
-from fedsim.runtime.pulse import INTERVAL, Pulse, Watch
+from fedsim.runtime.pulse import INTERVAL, Pulse, Watchdog
 
 # How long the real cause may take to arrive, after a worker has reported a broken collective.
 _GRACE = 3.0
-# A stop must not wait out the whole timeout for a worker that is frozen.
-_STOPPING_TIMEOUT = 20.0
 
 
 def run_trial(experiment: Experiment, share: Share, scratch: Path, stop: threading.Event) -> Findings:
     child = Child(partial(_trial, experiment, share), scratch)
-    watch = Watch(1, experiment.settings.placement.timeout)
+    watchdog = Watchdog(1, experiment.settings.placement.timeout)
     try:
-        while not isinstance(message := child.receive() if child.pipe.poll(INTERVAL) else (), Result):
+        while True:
+            if child.pipe.poll(INTERVAL):
+                message = child.receive()
+                if isinstance(message, Result):
+                    break
+                if message is None:
+                    raise RunFailed(f"the process that tries the model out {child.cause_of_death()}")
             if stop.is_set():
                 raise KeyboardInterrupt
-            if message is None:
-                raise RunFailed(f"the process that tries the model out {child.cause_of_death()}")
-            if watch.frozen():
+            if watchdog.frozen():
                 raise RunFailed("the model or the algorithm froze on its first few samples (--timeout)")
     finally:
         child.end()
@@ -48,19 +50,22 @@ def run_workers(
         for rank in range(len(job.findings.placement.devices)):
             workers.append(Child(partial(_work, job, rank, scratch), scratch))
             stack.callback(workers[-1].end)
-        return _relay(workers, Watch(len(workers), job.experiment.settings.placement.timeout), stop, show)
+        watchdog = Watchdog(len(workers), job.experiment.settings.placement.timeout)
+        return _relay(workers, watchdog, stop, show)
 
 
 def _relay(
-    workers: list[Child], watch: Watch, stop: threading.Event, show: Callable[[events.Event], None]
+    workers: list[Child], watchdog: Watchdog, stop: threading.Event, show: Callable[[events.Event], None]
 ) -> events.Ended:
     """Returns at the first real failure, or when every worker has ended."""
     running = {worker.pipe: rank for rank, worker in enumerate(workers)}
     endings: dict[int, events.Ended] = {}
-    deadline, asked = float("inf"), False
+    deadline = float("inf")
+    asked = False
     while running and time.monotonic() < deadline:
         if stop.is_set() and not asked:
-            asked, watch.timeout = True, min(watch.timeout, _STOPPING_TIMEOUT)
+            asked = True
+            watchdog.hurry()
             for worker in workers:
                 worker.ask_to_stop()
             show(events.Note("Stopping and saving; a second Ctrl-C does not wait for that"))
@@ -69,21 +74,22 @@ def _relay(
             match workers[rank].receive():
                 case None:
                     return events.Ended("failed", cause=f"worker {rank} {workers[rank].cause_of_death()}")
-                case Alive(sign):
-                    watch.hear(rank, sign)
+                case Alive(liveness):
+                    watchdog.hear(rank, liveness)
                 case Result(ended) if ended.status in ("failed", "refused"):
                     return ended
                 case Result(ended):
                     endings[rank] = ended
-                    watch.leave(running.pop(pipe))
+                    watchdog.leave(running.pop(pipe))
                     if ended.status == "lost":
                         deadline = min(deadline, time.monotonic() + _GRACE)
                 case event:
                     show(event)
-        if cause := watch.frozen():
-            return events.Ended("failed", cause=cause)
+        frozen = watchdog.frozen()
+        if frozen:
+            return frozen
     lost = [ended for ended in endings.values() if ended.status == "lost"]
-    return events.Ended("failed", cause=lost[0].cause) if lost else endings[0]
+    return lost[0] if lost else endings[0]
 
 
 # The two tasks below import in the child, which has torch already.

@@ -1,8 +1,9 @@
-"""A run whose processes torchrun has started, perhaps on several machines. fedsim starts none.
+"""A run whose processes torchrun or srun has started, perhaps on several machines. fedsim starts none.
 
 Only rank 0 reads or writes the run's folder, so the machines need no shared file system.
 """
 
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -16,7 +17,8 @@ import torch.distributed as dist
 
 from fedsim import usercode
 from fedsim.errors import BadInput, RunFailed, require
-from fedsim.runtime.guard import Guard
+from fedsim.runtime import hosts
+from fedsim.runtime.guard import TorchrunWatchdog, leave
 from fedsim.runtime.job import Job, set_up
 from fedsim.runtime.launch import Outcome, scratch_folder
 from fedsim.runtime.placement import Share
@@ -24,73 +26,127 @@ from fedsim.runtime.pulse import Pulse, handling_signals
 from fedsim.runtime.reporter import Reporter
 from fedsim.runtime.request import Request, read_request
 from fedsim.runtime.trial import try_out
-from fedsim.runtime.worker import keep_to_loopback, work
+from fedsim.runtime.worker import Ranks, work
 from fedsim.settings.sources import spell_out
 
 T = TypeVar("T")
 
+# Until the run's own --timeout is known.
+_MEETING = timedelta(seconds=300)
+# A script may make several runs, and none may read the keys of the one before.
+_RUNS = itertools.count()
+
 
 def join(given: Mapping[str, Any]) -> Outcome:
-    base, rank, size = next(dist.rendezvous("env://"))
-    # After a restart the agent's store still holds the keys of the last attempt.
-    store = dist.PrefixStore(f"fedsim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", base)
-    local_rank, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if here == size:
-        keep_to_loopback()
+    """Be one rank of the group that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe."""
+    meeting = _Meeting()
+    try:
+        with closing(meeting), ExitStack() as stack:
+            return _take_part(given, meeting, stack)
+    except dist.DistError as error:
+        raise RunFailed(f"rank {meeting.rank} lost touch with the others: {error}") from error
 
-    def on_all(stage: str, action: Callable[[], T]) -> list[T]:
+
+class _Meeting:
+    """The ranks' store, through which they settle everything that precedes their process group."""
+
+    def __init__(self) -> None:
+        try:
+            rank = int(os.environ["RANK"])
+            size = int(os.environ["WORLD_SIZE"])
+            if not 0 <= rank < size:
+                raise ValueError(f"RANK is {rank}, and WORLD_SIZE is {size}")
+            base, _, _ = next(dist.rendezvous("env://", timeout=_MEETING))
+        except ValueError as error:
+            raise BadInput(
+                f"cannot join a group of several processes: {error}. Each needs WORLD_SIZE, MASTER_ADDR, "
+                "MASTER_PORT and a RANK of its own from 0; for a run by itself, unset RANK"
+            ) from error
+        except RuntimeError as error:
+            place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+            raise RunFailed(f"the {size} ranks could not meet at {place}: {error}") from error
+        self.rank = rank
+        self.size = size
+        # After a restart the agent's store still holds the keys of the last attempt.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self.store = dist.PrefixStore(f"fedsim/{attempt}/{next(_RUNS)}", base)
+
+    def on_all(self, stage: str, action: Callable[[], T]) -> list[T]:
         """Every rank's result. An error on one is raised on all, so that none is left waiting."""
-        where = f"on rank {rank}: " if rank else ""
+        where = f"on rank {self.rank}: " if self.rank else ""
         try:
             packed = cloudpickle.dumps(action())
         except (BadInput, KeyboardInterrupt) as error:
             packed = cloudpickle.dumps(type(error)(f"{where}{error}"))
+        except RunFailed as error:
+            packed = cloudpickle.dumps(RunFailed(f"{where}{error}"))
         except Exception as error:
             packed = cloudpickle.dumps(RunFailed(where + usercode.explain(error)))
-        store.set(f"{stage}/{rank}", packed)
-        results = [cloudpickle.loads(store.get(f"{stage}/{other}")) for other in range(size)]
-        for failure in (value for value in results if isinstance(value, BaseException)):
-            raise failure
-        return results
+        self.store.set(f"{stage}/{self.rank}", packed)
+        results = [self.store.get(f"{stage}/{other}") for other in range(self.size)]
+        with usercode.blamed(f"rank {self.rank} cannot load what the others sent"):
+            values = [cloudpickle.loads(result) for result in results]
+        for value in values:
+            if isinstance(value, BaseException):
+                raise value
+        return values
 
-    with ExitStack() as stack:
-        scratch = stack.enter_context(scratch_folder())
-        request = on_all("request", lambda: read_request(given) if rank == 0 else None)[0]
-        assert request is not None
-        wanted = request.settings.placement
-        require(
-            request.resumed or wanted.workers in (None, size),
-            f"torchrun started {size} workers; drop --workers",
-        )
-        guard = Guard(store, (rank, size), wanted.timeout, scratch)
-        guard.start()
-        stack.callback(guard.retire)
-        # From here on it is the guard that tells a slow rank from a lost one.
-        store.set_timeout(timedelta(days=14))
-        jobs: list[Job] = []
+    def close(self) -> None:
+        leave(self.store, self.rank, self.size)
 
-        def prepare() -> tuple[str, str]:
-            jobs.append(_prepare(request, given if rank else {}, here, scratch))
-            return jobs[0].experiment.dataset.fingerprint, jobs[0].findings.placement.backend
 
-        def claim() -> Path:
-            folder = request.claim(jobs[0].experiment, jobs[0].findings)
-            guard.reporter = stack.enter_context(closing(Reporter(jobs[0], folder)))
-            return folder.path
+def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) -> Outcome:
+    rank = meeting.rank
+    size = meeting.size
+    folders: list[Path] = []
+    meeting.on_all("scratch", lambda: folders.append(stack.enter_context(scratch_folder())))
+    scratch = folders[0]
+    request = meeting.on_all("request", lambda: read_request(given) if rank == 0 else None)[0]
+    assert request is not None
+    wanted = request.settings.placement
+    require(
+        request.resumed or wanted.workers in (None, size),
+        f"{size} processes were started, and each is a worker; drop --workers",
+    )
+    watchdog = TorchrunWatchdog(meeting.store, rank, size, wanted.timeout, scratch)
+    watchdog.start()
+    stack.callback(watchdog.retire)
+    # From here on it is the watchdog that tells a slow rank from a lost one.
+    meeting.store.set_timeout(timedelta(days=14))
+    everyone = meeting.on_all("hosts", lambda: hosts.look_around(use_gpus=wanted.device != "cpu"))
+    hosts.choose_interfaces(everyone, rank)
+    sharers = hosts.sharers(everyone, rank)
+    jobs: list[Job] = []
 
-        data, backends = zip(*on_all("prepare", prepare), strict=True)
-        require(len(set(data)) == 1, "the machines hold different copies of the data set")
-        require(len(set(backends)) == 1, "some machines would use NCCL and others Gloo; give --backend gloo")
-        guard.pulse = pulse = Pulse()
-        stack.enter_context(handling_signals(pulse.ask_to_stop))
-        path = on_all("claim", lambda: claim() if rank == 0 else Path())[0]
-        job = replace(jobs[0], folder=path.absolute())
-        show = guard.reporter.show if guard.reporter else lambda event: None
-        ended = work(job, dist.PrefixStore("group", store), (rank, size), local_rank, pulse, show)
-        outcome = Outcome(path, *guard.conclude(ended))
-        if outcome.status != "failed":
-            dist.destroy_process_group()
-        return outcome
+    def prepare() -> tuple[str, str]:
+        jobs.append(_prepare(request, given if rank else {}, len(sharers), scratch))
+        return jobs[0].experiment.dataset.fingerprint, jobs[0].findings.placement.backend
+
+    def claim() -> Path:
+        folder = request.claim(jobs[0].experiment, jobs[0].findings)
+        jobs[0] = replace(jobs[0], ticket=folder.claim.ticket)
+        watchdog.reporter = stack.enter_context(closing(Reporter(jobs[0], folder)))
+        # The watchdog must be gone before its reporter is.
+        stack.callback(watchdog.retire)
+        return folder.path
+
+    data, backends = zip(*meeting.on_all("prepare", prepare), strict=True)
+    require(len(set(data)) == 1, "the machines hold different copies of the data set")
+    require(len(set(backends)) == 1, "some machines would use NCCL and others Gloo; give --backend gloo")
+    pulse = Pulse()
+    watchdog.pulse = pulse
+    watchdog.backend = backends[0]
+    stack.enter_context(handling_signals(pulse.ask_to_stop))
+    path = meeting.on_all("claim", lambda: claim() if rank == 0 else Path())[0]
+    job = replace(jobs[0], folder=path.absolute())
+    reporter = watchdog.reporter
+    show = reporter.show if reporter else lambda event: None
+    ranks = Ranks(rank, size, local_rank=sharers.index(rank))
+    ended = work(job, dist.PrefixStore("group", meeting.store), ranks, pulse, show)
+    status, message = watchdog.conclude(ended)
+    if status != "failed":
+        dist.destroy_process_group()
+    return Outcome(reporter.path if reporter else path, status, message)
 
 
 def _prepare(request: Request, own: Mapping[str, Any], workers_here: int, scratch: Path) -> Job:

@@ -1,10 +1,10 @@
 """A worker process, from joining its group to saying how its run ended."""
 
 import errno
-import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,13 +12,23 @@ import torch.distributed as dist
 import fedsim.runtime.trial  # noqa: F401  (loaded once by the fork server, with this module)
 from fedsim import usercode
 from fedsim.collectives import Group
-from fedsim.errors import BadInput, PeerLost
+from fedsim.errors import BadInput, PeerLost, RunFailed
 from fedsim.runtime import events, setup
+from fedsim.runtime.environment import keep_to_loopback
 from fedsim.runtime.job import Job
 from fedsim.runtime.pulse import Pulse
 from fedsim.runtime.simulation import Simulation
 
 Report = Callable[[events.Event], None]
+
+
+class Ranks(NamedTuple):
+    """A worker's place in its group."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    """Which of the placement's devices is its own."""
 
 
 def work_locally(job: Job, rank: int, scratch: Path, pulse: Pulse, report: Report) -> events.Ended:
@@ -27,47 +37,56 @@ def work_locally(job: Job, rank: int, scratch: Path, pulse: Pulse, report: Repor
     keep_to_loopback()
     # A file needs no port.
     store = dist.FileStore(str(scratch / "group"), workers)
-    return work(job, store, (rank, workers), rank, pulse, report if rank == 0 else lambda event: None)
+    ranks = Ranks(rank, workers, local_rank=rank)
+    return work(job, store, ranks, pulse, report if rank == 0 else lambda event: None)
 
 
-def keep_to_loopback() -> None:
-    """Have the back ends listen on no other interface, unless the user has named one."""
-    loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
-    for name, value in (
-        ("GLOO_SOCKET_IFNAME", loopback),
-        ("NCCL_SOCKET_IFNAME", loopback),
-        ("NCCL_RAS_ENABLE", "0"),
-    ):
-        os.environ.setdefault(name, value)
-
-
-def work(
-    job: Job, store: dist.Store, seat: tuple[int, int], local_rank: int, pulse: Pulse, report: Report
-) -> events.Ended:
-    """`seat` is the rank and the number of workers."""
-    placement = job.findings.placement
-    device = torch.device(placement.devices[local_rank])
+def work(job: Job, store: dist.Store, ranks: Ranks, pulse: Pulse, report: Report) -> events.Ended:
+    """Run to the end. Every failure is returned, so that the other workers can be told of it."""
     try:
+        placement = job.findings.placement
+        device = torch.device(placement.devices[ranks.local_rank])
         setup.configure_process(device, placement.threads, job.experiment.settings.engine.deterministic)
-        group = Group(store, *seat, placement.backend, device)
-        pulse.waiting = lambda: group.waiting
+        group = _join_group(store, ranks, placement.backend, device, pulse)
         ended = Simulation(job, group, device, pulse, report).run()
         # No worker may leave while another still reads from it.
         group.any(False)
         return ended
     except BadInput as error:
-        return events.Ended("failed" if pulse.beats else "refused", cause=str(error))
+        return events.Ended("failed" if pulse.beats else "refused", cause=str(error), trouble="final")
     except PeerLost as error:
-        return events.Ended("lost", cause=f"worker {seat[0]} lost its group: {error}")
-    except BaseException as error:
         return events.Ended(
-            "failed", cause=f"worker {seat[0]} {_what_happened(error)}", details=traceback.format_exc()
+            "lost", cause=f"worker {ranks.rank} lost its group: {error}", trouble="collective"
         )
+    except RunFailed as error:
+        return events.Ended("failed", cause=str(error), trouble="final")
+    except BaseException as error:
+        what, trouble = _diagnose(error)
+        cause = f"worker {ranks.rank} {what}"
+        return events.Ended("failed", cause=cause, details=traceback.format_exc(), trouble=trouble)
 
 
-def _what_happened(error: BaseException) -> str:
+def _join_group(store: dist.Store, ranks: Ranks, backend: str, device: torch.device, pulse: Pulse) -> Group:
+    pulse.waiting = lambda: True
+    try:
+        group = Group(store, ranks.rank, ranks.world_size, backend, device)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except RuntimeError as error:
+        raise PeerLost(f"it could not be formed: {error}") from error
+    pulse.waiting = lambda: group.waiting
+    return group
+
+
+def _diagnose(error: BaseException) -> tuple[str, events.Trouble]:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return f"ran out of memory; lower --batch-size, --wave or --workers. {usercode.explain(error)}"
+        way_out = "lower --wave or --workers, or start a new run with a lower --batch-size"
+        return f"ran out of memory; {way_out}. {usercode.explain(error)}", "outside"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"cannot write the run's folder: {error.strerror}. The last checkpoint is whole; make room"
-    return f"failed: {usercode.explain(error)}"
+        way_out = "The last checkpoint is whole; make room"
+        return f"cannot write the run's folder: {error.strerror}. {way_out}", "outside"
+    what = f"failed: {usercode.explain(error)}"
+    if isinstance(error, dist.DistError):
+        return what, "collective"
+    # The fault of a GPU or a disk may not come again.
+    return what, "outside" if isinstance(error, torch.AcceleratorError | OSError) else "code"
