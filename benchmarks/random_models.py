@@ -215,7 +215,7 @@ def move_on(model: nn.Module, step: Tensors) -> None:
 def faults(seed: int) -> list[str]:
     """Where an engine differs from float64 PyTorch on this seed's model."""
     # Now and then rounding flips a ReLU. A true fault stays when the weights are a little different.
-    return _faults(seed, attempt=0) and _faults(seed, attempt=1)
+    return _faults(seed, attempt=0) and _faults(seed, attempt=1) and _faults(seed, attempt=2)
 
 
 def _faults(seed: int, attempt: int) -> list[str]:

@@ -3,6 +3,7 @@
 import itertools
 from types import SimpleNamespace
 
+import device_models
 import numpy as np
 import pytest
 import torch
@@ -320,3 +321,10 @@ def test_a_pass_at_other_weights_leaves_the_bound_ones_alone(kind):
     assert not torch.allclose(others, alone)
     torch.testing.assert_close(found.flatten(), torch.autograd.grad(model(inputs).sum(), model.first.bias)[0])
     torch.testing.assert_close((rows, layout.read()), (before, before), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("engine", ["tuned", "plain"])
+@pytest.mark.parametrize("model", [device_models.ForAGpu, device_models.ForTheFirstGpu])
+def test_a_model_that_names_a_gpu_trains_on_the_cpu(tmp_path, model, engine):
+    data = table(tmp_path, np.random.default_rng(0).normal(size=(24, 8)))
+    Chosen(tmp_path, model, data, engine=engine).assert_trains_as_in_pytorch(device_models.Portable)

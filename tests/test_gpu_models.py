@@ -1,0 +1,37 @@
+"""Models that name a device, or keep tensors outside their buffers, train wherever the run is placed."""
+
+import device_models
+import pytest
+import torch
+from running import small, weights
+
+import fedsim
+
+pytestmark = pytest.mark.gpu
+
+
+def run(folder, name, **changes):
+    settings = small(folder, algo="fedavg", engine=None, model=f"{device_models.__file__}:{name}", **changes)
+    return fedsim.run(**settings, quiet=True)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return weights(run(tmp_path_factory.mktemp("portable"), "Portable", device="cpu", workers=1).path)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"), [("ForAGpu", 1), ("ForAGpu", 2), ("ForTheFirstGpu", 2), ("ForACpu", 1)]
+)
+def test_it_trains_on_gpus_with_graphs_as_the_portable_model_does(tmp_path, expected, name, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip("needs two GPUs")
+    found = run(tmp_path, name, device="cuda", workers=gpus)
+    assert found.info["engine"] == "tuned"
+    assert found.info["steps"]["replayed"] > 0
+    torch.testing.assert_close(weights(found.path), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_for_a_gpu_trains_on_the_cpu_beside_one(tmp_path, expected):
+    found = run(tmp_path, "ForAGpu", device="cpu", workers=1)
+    torch.testing.assert_close(weights(found.path), expected)
