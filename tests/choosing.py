@@ -1,6 +1,5 @@
 """What a run does before its first round, and one client's training, without any worker process."""
 
-import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,12 +15,12 @@ ALONE = SimpleNamespace(rank=0, everyones=lambda value: [value])
 PLAIN_SGD = {"algo": "fedavg", "momentum": 0, "weight_decay": 0, "lr": 0.1, "precision": "fp32"}
 
 
-def table(folder, x=None, y=None, sizes=(12, 12)):
-    """By default two clients with 6 features and 3 classes."""
-    x = np.random.default_rng(0).normal(size=(sum(sizes), 6)) if x is None else x
+def table(folder, x=None, y=None, samples=24):
+    """Two clients, by default with 6 features and 3 classes."""
+    x = np.random.default_rng(0).normal(size=(samples, 6)) if x is None else x
     y = np.arange(len(x)) % 3 if y is None else y
-    owners = np.arange(len(x)) * len(sizes) // len(x) if len(x) != sum(sizes) else np.repeat([0, 1], sizes)
-    np.savez(folder / "table.npz", x_train=x, y_train=y, x_test=x, y_test=y, client=owners)
+    owners = np.arange(len(x)) >= len(x) // 2
+    np.savez(folder / "table.npz", x_train=x, y_train=y, x_test=x, y_test=y, client=owners.astype(int))
     return {"dataset": str(folder / "table.npz"), "partition": "natural"}
 
 
@@ -41,7 +40,7 @@ class Chosen(Rig):
         rows = self.train(type(self.engine), 2 if self.engine.name == "tuned" else 1)
         for client in range(2):
             net = build(self.experiment.dataset.input_shape, 3)
-            net.load_state_dict(copy.deepcopy(kit.layout.state_dict(kit.model)))
+            net.load_state_dict(kit.layout.state_dict(kit.model))
             optimizer = torch.optim.SGD(net.parameters(), lr=PLAIN_SGD["lr"])
             for draws in torch.as_tensor(self.batches.draws(0, np.array([client]), 4)):
                 optimizer.zero_grad()

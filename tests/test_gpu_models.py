@@ -10,8 +10,10 @@ import fedsim
 pytestmark = pytest.mark.gpu
 
 
-def run(folder, name, **changes):
-    settings = small(folder, algo="fedavg", engine=None, model=f"{device_models.__file__}:{name}", **changes)
+def run(folder, name, engine=None, **changes):
+    settings = small(
+        folder, algo="fedavg", engine=engine, model=f"{device_models.__file__}:{name}", **changes
+    )
     return fedsim.run(**settings, quiet=True)
 
 
@@ -29,6 +31,11 @@ def test_it_trains_on_gpus_with_graphs_as_the_portable_model_does(tmp_path, expe
     found = run(tmp_path, name, device="cuda", workers=gpus)
     assert found.info["engine"] == "tuned"
     assert found.info["steps"]["replayed"] > 0
+    torch.testing.assert_close(weights(found.path), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_plain_engine_moves_a_model_too(tmp_path, expected):
+    found = run(tmp_path, "ForACpu", device="cuda", workers=1, engine="plain")
     torch.testing.assert_close(weights(found.path), expected, atol=1e-4, rtol=1e-4)
 
 

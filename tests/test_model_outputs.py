@@ -87,6 +87,6 @@ def test_an_output_that_cannot_be_read_is_refused(tmp_path, model, labels, messa
 
 def test_a_model_that_fails_on_one_sample_is_never_given_one(tmp_path):
     model = ending_in(lambda net, z, x: z.squeeze().log_softmax(1))
-    rig = Chosen(tmp_path, model, table(tmp_path, sizes=(9, 9)))
+    rig = Chosen(tmp_path, model, table(tmp_path, samples=18))
     assert rig.traits.smallest_batch == 2
     assert rig.train(type(rig.engine), 1)["weights"].isfinite().all()

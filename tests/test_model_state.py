@@ -272,7 +272,7 @@ class ChangesAtOneStep(Net):
 
 
 def test_a_change_that_only_a_later_step_makes_ends_the_run(tmp_path):
-    rig = Chosen(tmp_path, ChangesAtOneStep, table(tmp_path, sizes=(40, 40)))
+    rig = Chosen(tmp_path, ChangesAtOneStep, table(tmp_path, samples=80))
     with pytest.raises(BadInput, match="has changed scale, which all clients share"):
         rig.train(Plain, 1)
 

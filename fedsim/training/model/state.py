@@ -6,6 +6,7 @@ client's rows, scratch that no later pass depends on, or a reason to refuse the 
 
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,15 +44,18 @@ class HiddenState:
         """What clients must keep, beside the usual tensors."""
         may_change = self._tracked | self._changed.keys()
         self._constants = [
-            (place, place.get(), _stamp(place.get()))
-            for name, place in start.places.items()
-            if name not in may_change and _is_watched(place)
+            place for name, place in start.places.items() if name not in may_change and _is_watched(place)
         ]
         del self._start, self._changed
 
+    @cached_property
+    def _after_first_step(self) -> list[tuple[Place, Any, object]]:
+        """Not from the start, since the workers may first copy each other's constants."""
+        return [(place, place.get(), _stamp(place.get())) for place in self._constants]
+
     def require_unchanged(self) -> None:
         """For what a model changes only at some step, or on some input. It reads no tensor's values."""
-        for place, value, stamp in self._constants:
+        for place, value, stamp in self._after_first_step:
             now = place.get()
             replaced = now is not value and not same(now, value)
             if replaced or _stamp(value) != stamp:
