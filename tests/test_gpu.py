@@ -59,8 +59,7 @@ def test_four_clients_replay_graphs_and_end_alike_on_every_gpu(tmp_path, gpus, a
             Path(tmp_path, f"{os.getpid()}.digest").write_text(digest)
 
     gpus.use(count)
-    # The default model, on few samples.
-    common = {"algo": Witness, "clients": 4, "model": None, "batch_size": 4, "test_samples": 20, "rounds": 3}
+    common = {"algo": Witness, "clients": 4, "batch_size": 8, "test_samples": 20, "rounds": 3}
     found = run(tmp_path / "cuda", **common)
     workers = found.info["workers"]
     assert (found.info["backend"], found.info["engine"]) == ("nccl", "tuned")
