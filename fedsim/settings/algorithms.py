@@ -105,7 +105,7 @@ def _checked(algorithm: type[Algorithm]) -> type[Algorithm]:
     return algorithm
 
 
-def _refuse_slips(algorithm: type[Algorithm]) -> None:
+def _refuse_slips(algorithm: type) -> None:
     """Each of these would silently leave the user with another algorithm than the one they wrote."""
     for field in fields(algorithm):
         place = f"{algorithm.__name__}.{field.name}"

@@ -15,7 +15,7 @@ from fedsim.settings.reachable import Reachable, is_special, own_classes
 
 
 @cache
-def refuse_uncalled(algorithm: type[Algorithm]) -> None:
+def refuse_uncalled(algorithm: type) -> None:
     """Raise `BadInput` for the first method that the hooks cannot reach, with the way out."""
     reachable = Reachable(algorithm)
     for owner in own_classes(algorithm):
