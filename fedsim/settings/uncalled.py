@@ -9,7 +9,7 @@ import inspect
 from functools import cache
 from typing import Any
 
-from fedsim.algorithm import HOOKS, Algorithm
+from fedsim.algorithm import HOOKS
 from fedsim.errors import BadInput
 from fedsim.settings.reachable import Reachable, is_special, own_classes
 
