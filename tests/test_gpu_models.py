@@ -23,12 +23,11 @@ def expected(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus"), [("ForAGpu", 1), ("ForAGpu", 2), ("ForTheFirstGpu", 2), ("ForACpu", 1)]
+    ("name", "count"), [("ForAGpu", 1), ("ForAGpu", 2), ("ForTheFirstGpu", 2), ("ForACpu", 1)]
 )
-def test_it_trains_on_gpus_with_graphs_as_the_portable_model_does(tmp_path, expected, name, gpus):
-    if torch.cuda.device_count() < gpus:
-        pytest.skip("needs two GPUs")
-    found = run(tmp_path, name, device="cuda", workers=gpus)
+def test_it_trains_on_gpus_with_graphs_as_the_portable_model_does(tmp_path, expected, gpus, name, count):
+    gpus.use(count)
+    found = run(tmp_path, name, device="cuda", workers=count)
     assert found.info["engine"] == "tuned"
     assert found.info["steps"]["replayed"] > 0
     torch.testing.assert_close(weights(found.path), expected, atol=1e-4, rtol=1e-4)
