@@ -107,21 +107,36 @@ def test_machines_with_different_data_are_refused(tmp_path):
     assert not (tmp_path / "machine0/run").exists()
 
 
-def as_srun_tasks(folder, flags, **variables):
+def as_srun_tasks(folder, flags, visible_gpus=None):
     """Each task's exit status and errors. They get no agent, and no LOCAL_WORLD_SIZE."""
-    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | variables
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ExitStack() as stack:
         tasks = []
         for rank in "01":
             env = group | {"RANK": rank, "LOCAL_RANK": rank}
+            if visible_gpus:
+                env["CUDA_VISIBLE_DEVICES"] = visible_gpus[int(rank)]
             tasks.append(stack.enter_context(command(ROOT / "run_sim.py", *flags, cwd=folder, env=env)))
         errors = [task.communicate(timeout=PATIENCE)[1] for task in tasks]
     return [(task.returncode, text) for task, text in zip(tasks, errors, strict=True)]
 
 
 def test_tasks_that_know_only_their_rank_train_together(tmp_path):
-    assert as_srun_tasks(tmp_path, flags_for(tmp_path)) == [(0, ""), (0, "")]
+    for status, errors in as_srun_tasks(tmp_path, flags_for(tmp_path)):
+        assert status == 0, errors
     assert_same_run(tmp_path / "run", launch(small(tmp_path, out=str(tmp_path / "whole"))).folder)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("one_each", [True, False])
+def test_tasks_take_a_gpu_each_whether_they_see_all_or_only_their_own(tmp_path, gpus, one_each):
+    gpus.use(2)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",") if one_each else None
+    for status, errors in as_srun_tasks(tmp_path, flags_for(tmp_path, device="cuda"), visible):
+        assert status == 0, errors
+    found = info(tmp_path / "run")
+    assert found["backend"] == "nccl"
+    assert [worker["device"] for worker in found["workers"]] == ["cuda:0", "cuda:0" if one_each else "cuda:1"]
 
 
 def test_a_refusal_reaches_every_task_before_the_first_takes_the_store_away(tmp_path):

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from fedsim.complaints import discard_dead_output, discard_output
 from fedsim.runtime import events
-from fedsim.runtime.header import describe_run
+from fedsim.runtime.header import GLUE, describe_run
 from fedsim.runtime.job import Job
 
 _QUIET_SPELL = 30.0
@@ -118,11 +118,10 @@ class Display:
         self._print(f"  The results are in {self.folder}")
 
     def _print_wrapped(self, text: str) -> None:
-        self._print(
-            textwrap.fill(
-                text, _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
-            )
+        wrapper = textwrap.TextWrapper(
+            _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
         )
+        self._print(wrapper.fill(text).replace(GLUE, " "))
 
     def _print(self, text: str) -> None:
         self._printed = time.monotonic()

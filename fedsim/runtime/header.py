@@ -6,6 +6,8 @@ from pathlib import Path
 from fedsim.runtime import events
 from fedsim.runtime.job import Experiment, Job
 
+GLUE = "\N{NO-BREAK SPACE}"
+"""A space at which a line is not wrapped."""
 _MOST_LISTED = 12
 
 
@@ -55,7 +57,7 @@ def _classes(experiment: Experiment) -> str:
     """Each class with its number of training samples, so that a stray or an empty one stands out."""
     names = [name if name.isprintable() else repr(name) for name in map(str, experiment.dataset.class_names)]
     sizes = experiment.class_counts.sum(axis=0)
-    listed = [f"{name} ({size:,})" for name, size in zip(names, sizes, strict=True)][:_MOST_LISTED]
+    listed = [f"{name}{GLUE}({size:,})" for name, size in zip(names, sizes, strict=True)][:_MOST_LISTED]
     rest = sizes[_MOST_LISTED:]
     if len(rest):
         spread = f"{rest.min():,} each" if rest.min() == rest.max() else f"{rest.min():,} to {rest.max():,}"
