@@ -82,6 +82,7 @@ def test_a_stored_run_resumes_to_the_result_of_the_released_code(name, tmp_path)
 
 def test_a_stored_private_run_resumes_with_its_rows_and_its_budget(tmp_path):
     """Its later noise and cohorts need not be those of the released code, which drew them from --seed."""
+    pytest.importorskip("opacus")
     found, expected = resume("private", tmp_path).metrics, released_metrics("private")
     assert found["epsilon"].tolist() == close_to(expected["epsilon"])
     assert found["test_loss"][:2].tolist() == close_to(expected["test_loss"][:2])
