@@ -12,11 +12,11 @@ from running import SABOTEUR, as_flags, small, write_blobs
 
 from fedsim import Algorithm
 from fedsim.cli.main import main
+from fedsim.cli.parser import read_flags
 from fedsim.errors import BadInput
 from fedsim.runtime import supervise
 from fedsim.settings import algorithms
 from fedsim.settings.run import TYPES, resolve
-from fedsim.settings.sources import read_flags
 
 
 def parsed(line):

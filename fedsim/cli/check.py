@@ -3,12 +3,13 @@
 import textwrap
 from contextlib import closing
 
+from fedsim.cli.parser import read_flags
 from fedsim.errors import require
 from fedsim.fields import flag
 from fedsim.runtime import children
 from fedsim.runtime.launch import scratch_folder
 from fedsim.settings.run import TYPES, resolve
-from fedsim.settings.sources import read_flags, spell_out
+from fedsim.settings.sources import spell_out
 
 _OPEN = ("optimizer", "lr", "momentum", "nesterov", "weight_decay", "keep_momentum", "weighting", "seed")
 """The check chooses every other setting."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsim.cli.parser import Parser
+from fedsim.cli import flags
+from fedsim.cli.parser import read_options, wants_help
 from fedsim.errors import BadInput, require
-from fedsim.fields import Typed, convert, flag, help_of, types_of
+from fedsim.fields import Typed, convert, flag, types_of
 from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
 
@@ -23,10 +24,54 @@ _OTHER_SPELLINGS = {
     **{"epochs": "epoch", "rounds": "round", "sim_s": "time", "wall_s": "wall"},
     **{"md": "markdown", "tex": "latex", "table": "terminal", "text": "terminal"},
 }
+_USAGE = """usage: fedsim compare [PATH ...] [FLAGS]
+
+Group runs by the settings that differ, fold their seeds, and tabulate and plot them.
+
+  PATH                     Runs, folders of runs or CSV files (runs)"""
+_RETIMING = "Re-timing (what is not given stays as in each run):"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of the table and the figures."""
+
+    format: str = "terminal"
+    """terminal, csv, markdown or latex, on standard output."""
+    target: str | None = None
+    """Give the rounds, bytes and time to this test accuracy, in percent."""
+    pick: str | None = None
+    """Keep the best value of these settings on validation data: lr or lr,mu."""
+    per_client: bool = False
+    """Add the mean and the worst tenth of clients' accuracies."""
+    each: bool = False
+    """Give each run its own row, folding no seeds."""
+    plot: str | None = None
+    """The file for the curves: .png, .pdf or .svg (default: compare.png)."""
+    no_plot: bool = False
+    """Do not write compare.png."""
+    report: str | None = None
+    """One self-contained .html file with everything; also --html."""
+    x: str | None = None
+    """epoch, round, bytes, time or wall (default: time with --target or re-timing, else epoch)."""
+    y: str = "test_acc"
+    """A column of metrics.csv; test_acc is drawn beside any personal_acc."""
+    panel: str | None = None
+    """A panel for each value of this setting, or none (default: chosen for you)."""
+    log_x: bool | None = None
+    """A logarithmic axis (default: if lengths differ fourfold)."""
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    if wants_help(argv):
+        network = flags.describe(NetworkSettings, defaults=dict.fromkeys(types_of(NetworkSettings)))
+        print(f"{_USAGE}\n{flags.describe(Options)}\n\n{_RETIMING}\n{network}")
+        return 0
+    kinds = types_of(Options) | types_of(NetworkSettings)
+    paths, given = read_options(argv, kinds, spellings={"html": "report"}, repeatable=["pick"])
+    paths = paths or ["runs"]
+    changes = _network_changes(given)
+    args = Options(**given)
     # numpy and matplotlib load only from here on, so that --help is instant.
     from fedsim.results import grouping, picking, records, retime
     from fedsim.results.formats import FORMATS
@@ -35,19 +80,18 @@ def main(argv: list[str]) -> int:
 
     form = choose("format", _respell(args.format), FORMATS)
     target = _target(args.target)
-    changes = _network_changes(args)
     require(
-        not args.report or args.report.suffix.lower() in (".html", ".htm"),
+        not args.report or Path(args.report).suffix.lower() in (".html", ".htm"),
         f"--report {args.report}: name the file to write, ending in .html, and give the runs before it",
     )
     require(not (args.pick and args.each), "--pick compares means over seeds; leave out --each")
     notes: list[str] = []
-    runs = records.collect(args.paths, notes)
+    runs = records.collect(paths, notes)
     if changes:
         retime.retime(runs, changes, notes)
     comparison = grouping.compare(runs, notes, args.each)
     if args.pick:
-        picking.pick(comparison, ",".join(args.pick).split(","), notes)
+        picking.pick(comparison, args.pick.split(","), notes)
     if changes:
         notes.append("re-timed for " + " ".join(f"{flag(key)} {value}" for key, value in changes.items()))
 
@@ -62,54 +106,9 @@ def main(argv: list[str]) -> int:
     for note in notes:
         print(f"note: {printable(note)}", file=remarks)
     if view:
-        for line in _draw(args, table, view, notes, by_default):
+        for line in _draw(args, paths, table, view, notes, by_default):
             print(line, file=remarks)
     return 0
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        prog="fedsim compare",
-        description="Group runs by the settings that differ, fold their seeds, and tabulate and plot them.",
-    )
-    add = parser.add_argument
-    add(
-        "paths", nargs="*", default=["runs"], metavar="PATH", help="runs, folders of runs or CSV files (runs)"
-    )
-    add = parser.add_argument_group("The table").add_argument
-    add("--format", default="terminal", help="terminal, csv, markdown or latex, on standard output")
-    add("--target", metavar="PERCENT", help="give the rounds, bytes and time to this test accuracy")
-    add(
-        "--pick",
-        action="append",
-        metavar="SETTING",
-        help="keep the best value on validation data: lr or lr,mu",
-    )
-    add("--per-client", action="store_true", help="add the mean and the worst tenth of clients' accuracies")
-    add("--each", action="store_true", help="give each run its own row, folding no seeds")
-    add = parser.add_argument_group("Figures").add_argument
-    add("--plot", type=_path, metavar="FILE", help="the curves, as .png, .pdf or .svg (compare.png)")
-    add("--no-plot", action="store_true", help="do not write compare.png")
-    add(
-        "--report", "--html", type=_path, metavar="FILE", help="one self-contained .html file with everything"
-    )
-    add("--x", metavar="AXIS", help=f"{', '.join(AXES)} (time with --target or re-timing, else epoch)")
-    add(
-        "--y",
-        default="test_acc",
-        metavar="COLUMN",
-        help="a column of metrics.csv (test_acc, beside any personal_acc)",
-    )
-    add("--panel", metavar="SETTING", help="a panel for each value of this setting, or none (chosen for you)")
-    add(
-        "--log-x",
-        action=argparse.BooleanOptionalAction,
-        help="a logarithmic axis (if lengths differ fourfold)",
-    )
-    add = parser.add_argument_group("Re-timing", "What is not given stays as in each run.").add_argument
-    for name, text in help_of(NetworkSettings).items():
-        add(flag(name), type=Typed, metavar="VALUE", help=text)
-    return parser
 
 
 def _path(text: str) -> Path:
@@ -131,24 +130,21 @@ def _target(text: str | None) -> float | None:
     return target
 
 
-def _network_changes(args: argparse.Namespace) -> dict[str, Any]:
-    kinds = {
-        name: kind for name, kind in types_of(NetworkSettings).items() if getattr(args, name) is not None
-    }
-    checked = NetworkSettings(
-        **{name: convert(name, kind, getattr(args, name)) for name, kind in kinds.items()}
-    )
-    return {name: getattr(checked, name) for name in kinds}
+def _network_changes(given: dict[str, Any]) -> dict[str, Any]:
+    """Take the flags of the simulated clock out of `given`, and check them."""
+    changes = {name: given.pop(name) for name in types_of(NetworkSettings) if name in given}
+    checked = NetworkSettings(**changes)
+    return {name: getattr(checked, name) for name in changes}
 
 
 def _view(
-    args: argparse.Namespace, comparison: Comparison, target: float | None, timed: bool, notes: list[str]
+    args: Options, comparison: Comparison, target: float | None, timed: bool, notes: list[str]
 ) -> View | None:
     """What to draw, or None if no run has been evaluated yet."""
     from fedsim.results import curves, figures, panels
 
     if args.plot:
-        figures.check_suffix(args.plot)
+        figures.check_suffix(_path(args.plot))
     runs = comparison.runs
     y = choose("column", args.y, {name: None for run in runs for name in run.metrics})
     if args.panel is None:
@@ -182,16 +178,16 @@ def _view(
 
 
 def _draw(
-    args: argparse.Namespace, table: Table, view: View, notes: list[str], by_default: bool
+    args: Options, paths: list[str], table: Table, view: View, notes: list[str], by_default: bool
 ) -> list[str]:
     """Write the plot and the report, and return what to say of them."""
     from fedsim.results import curves, figures
 
     said = []
     if args.plot or by_default:
-        first = _path(args.paths[0])
-        beside = first if len(args.paths) == 1 and first.is_dir() else Path()
-        path = args.plot or beside / "compare.png"
+        first = _path(paths[0])
+        beside = first if len(paths) == 1 and first.is_dir() else Path()
+        path = _path(args.plot) if args.plot else beside / "compare.png"
         try:
             with figures.style(), figures.writing(path) as temporary:
                 curves.curves_figure(table.comparison, view).savefig(temporary)
@@ -203,7 +199,7 @@ def _draw(
     if args.report:
         from fedsim.results import report
 
-        with figures.writing(args.report) as temporary:
+        with figures.writing(_path(args.report)) as temporary:
             temporary.write_text(report.render(table, view, notes), encoding="utf-8", errors="replace")
-        said.append(f"report: {args.report}")
+        said.append(f"report: {_path(args.report)}")
     return said

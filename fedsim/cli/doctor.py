@@ -11,30 +11,33 @@ from pathlib import Path
 
 import psutil
 
-from fedsim.cli.parser import Parser
+from fedsim.cli.parser import read_options, wants_help
 from fedsim.doctor import surroundings
 from fedsim.doctor.advice import Finding
 from fedsim.doctor.checks import SLOW_CHECK, Doctor
 from fedsim.errors import require
 from fedsim.runtime.pulse import handling_signals
 
-_DESCRIPTION = """Check this machine's GPUs and the links between them, and train a few rounds against the
-CPU's answer. Each failure comes with a way out. The exit status is 1 if any check fails."""
+_DEFAULT_TIMEOUT = 20
+_USAGE = f"""usage: fedsim doctor [--timeout SECONDS]
+
+Check this machine's GPUs and the links between them, and train a few rounds against the CPU's answer.
+Each failure comes with a way out. The exit status is 1 if any check fails.
+
+  --timeout SECONDS   When a check counts as hung ({_DEFAULT_TIMEOUT}).
+                      torch's import and training get {SLOW_CHECK}x."""
 _LONGEST_TIMEOUT = 3600
 _INDENT = " " * 8
 _WIDTH = 108
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(prog="fedsim doctor", description=_DESCRIPTION)
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=20.0,
-        metavar="SECONDS",
-        help=f"when a check counts as hung (default: 20); torch's import and training get {SLOW_CHECK}x",
-    )
-    seconds = parser.parse_args(argv).timeout
+    if wants_help(argv):
+        print(_USAGE)
+        return 0
+    arguments, given = read_options(argv, {"timeout": float})
+    require(not arguments, f"fedsim doctor takes only --timeout, not {' '.join(arguments)}")
+    seconds = given.get("timeout", _DEFAULT_TIMEOUT)
     require(0 < seconds <= _LONGEST_TIMEOUT, f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT}")
 
     findings = []

@@ -4,25 +4,45 @@ import textwrap
 import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
+from typing import Any
 
 from fedsim.fields import flag, help_of, types_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
+_WIDTH = 108
+_USAGE_WIDTH = 23
 
 
 def describe(group: type, defaults: Mapping[str, object] | None = None, indent: int = 2) -> str:
     """A line or two for each flag. `defaults` replace those of the fields."""
-    lines, helps = [], help_of(group)
+    kinds = types_of(group)
+    helps = help_of(group)
+    lines = []
     for field in fields(group):
-        kind, default = types_of(group)[field.name], (defaults or {}).get(field.name, field.default)
-        if kind is bool:
-            usage = f"--[no-]{flag(field.name)[2:]}"
-            default = {True: "on", False: "off"}.get(default)  # type: ignore[call-overload]
-        else:
-            usage = (
-                f"{flag(field.name)} {_PLACEHOLDERS.get(kind) or '|'.join(map(str, typing.get_args(kind)))}"
-            )
-        shown = "" if default is None else " (required)" if default is MISSING else f" ({default})"
-        text = f"{usage:<23}  {helps.get(field.name, '').removesuffix('.')}{shown}"
-        lines += textwrap.wrap(text, 108, initial_indent=" " * indent, subsequent_indent=" " * (indent + 25))
+        usage = _usage(field.name, kinds[field.name])
+        meaning = helps.get(field.name, "").removesuffix(".")
+        default = (defaults or {}).get(field.name, field.default)
+        lines += textwrap.wrap(
+            f"{usage:<{_USAGE_WIDTH}}  {meaning}{_default_note(default)}",
+            _WIDTH,
+            initial_indent=" " * indent,
+            subsequent_indent=" " * (indent + _USAGE_WIDTH + 2),
+        )
     return "\n".join(lines)
+
+
+def _usage(name: str, kind: Any) -> str:
+    if kind is bool:
+        return flag(name) if name.startswith("no_") else flag(name).replace("--", "--[no-]", 1)
+    choices = "|".join(map(str, typing.get_args(kind)))
+    return f"{flag(name)} {choices or _PLACEHOLDERS[kind]}"
+
+
+def _default_note(default: object) -> str:
+    if default is None:
+        return ""
+    if default is MISSING:
+        return " (required)"
+    if isinstance(default, bool):
+        return " (on)" if default else " (off)"
+    return f" ({default})"

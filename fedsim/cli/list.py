@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 
 from fedsim.cli import flags
-from fedsim.cli.parser import Parser
+from fedsim.cli.parser import read_options, wants_help
 from fedsim.data.settings import DATASETS, PARTITIONS
 from fedsim.errors import BadInput
 from fedsim.models.catalog import MODELS
@@ -21,10 +21,11 @@ def main(argv: list[str]) -> int:
         "partitions": lambda: _table(PARTITIONS),
         "configs": _configs,
     }
-    parser = Parser(prog="fedsim list", description="Show what can be chosen by name.")
-    parser.add_argument("topic", nargs="?", help=f"only one of: {', '.join(topics)}")
-    topic = parser.parse_args(argv).topic
-    chosen = [choose("topic", topic, topics)] if topic else topics
+    if wants_help(argv):
+        print(f"usage: fedsim list [{'|'.join(topics)}]\n\nShow what can be chosen by name.")
+        return 0
+    typed, _ = read_options(argv, {})
+    chosen = [choose("topic", topic, topics) for topic in typed] or topics
     print("\n\n".join(f"{name.capitalize()}:\n{topics[name]()}" for name in chosen))
     return 0
 

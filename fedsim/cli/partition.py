@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.cli import flags
+from fedsim.cli.parser import read_flags
 from fedsim.data.settings import DataSettings
 from fedsim.fields import convert
 from fedsim.runtime.job import set_up
 from fedsim.runtime.launch import scratch_folder
 from fedsim.settings.run import resolve
-from fedsim.settings.sources import read_flags
 
 _USAGE = """usage: fedsim partition [FLAGS]
 

@@ -2,10 +2,10 @@
 
 from fedsim import api, usercode
 from fedsim.cli import flags
+from fedsim.cli.parser import read_flags, wants_help
 from fedsim.complaints import complain
 from fedsim.settings import algorithms
 from fedsim.settings.run import DEFAULT_ALGORITHM, GROUPS
-from fedsim.settings.sources import read_flags
 
 _STATUS = {"done": 0, "diverged": 1, "failed": 1, "interrupted": 130}
 _USAGE = """usage: fedsim run [FLAGS]        (or: python run_sim.py [FLAGS])
@@ -20,7 +20,7 @@ _SHORT = """The Overlap-Local-SGD authors' spellings work too: --size, --cp, --b
 
 def main(argv: list[str]) -> int:
     given = read_flags(argv)
-    if given.keys() & {"h", "help"}:
+    if wants_help(argv):
         print(_help(str(given.get("algo", DEFAULT_ALGORITHM))))
         return 0
     outcome = api.start(given)

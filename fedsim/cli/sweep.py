@@ -12,6 +12,7 @@ from shlex import quote
 
 from fedsim import pinning
 from fedsim.cli import compare, flags
+from fedsim.cli.parser import read_lists, wants_help
 from fedsim.complaints import complain, discard_output
 from fedsim.errors import BadInput, require
 from fedsim.fields import convert, flag, positive, types_of
@@ -20,7 +21,7 @@ from fedsim.results.run import Run
 from fedsim.runtime.launch import stopped_by_signals
 from fedsim.runtime.pulse import handling_signals
 from fedsim.settings.layers import merge, without_no
-from fedsim.settings.sources import Values, key_of, read_config, split_flags, wants_help
+from fedsim.settings.sources import Values, key_of, read_config
 from fedsim.sweep import grid, pool, preflight
 from fedsim.sweep.folder import Entry, SweepFolder
 
@@ -82,7 +83,7 @@ def main(argv: list[str]) -> int:
 
 def read(argv: list[str]) -> tuple[SweepSettings, list[grid.Point]]:
     """The sweep's own settings, and its runs."""
-    given: Values = {key: words or [True] for key, words in split_flags(argv).items()}
+    given = read_lists(argv)
     require("resume" not in given, "a sweep needs no --resume: give the same command again")
     spec = _take(given, {"config": str}).get("config")
     config = {key_of(key): value for key, value in read_config(spec).items()} if spec else {}

@@ -1,4 +1,4 @@
-"""Where values come from: flags, TOML files and the Overlap-Local-SGD authors' short spellings."""
+"""Config files, and the spellings of settings, among them the Overlap-Local-SGD authors' short ones."""
 
 import codecs
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import BadInput, require
-from fedsim.fields import Typed, convert, flag
+from fedsim.fields import convert, flag
 from fedsim.names import choose
 
 Values = dict[str, Any]
@@ -22,53 +22,10 @@ SWITCHES: dict[str, tuple[Values, Values]] = {
     "p": ({}, {}),
     "save": ({}, {}),
 }
-# These take NAME:NUMBER, which people type with a space.
-_WITH_NUMBER = ("partition", "compress", "aggregate")
 
 
 def key_of(name: str) -> str:
     return name.strip().lstrip("-").lower().replace("-", "_")
-
-
-def wants_help(argv: list[str]) -> bool:
-    return any(_is_flag(word) and key_of(word) in ("h", "help") for word in argv)
-
-
-def _is_flag(word: str) -> bool:
-    """A negative number is a value."""
-    return word.startswith("--") or (word[:1] == "-" and word[1:2].isalpha() and word != "-inf")
-
-
-def split_flags(argv: list[str]) -> dict[str, list[Typed]]:
-    """Each flag with the words that follow it. A flag that is repeated keeps its last words."""
-    found: dict[str, list[Typed]] = {}
-    words: list[Typed] | None = None
-    for word in argv:
-        if _is_flag(word):
-            name, equals, value = word.partition("=")
-            found.pop(key_of(name), None)
-            words = found[key_of(name)] = [Typed(value)] if equals else []
-        elif words is None:
-            raise BadInput(f"{word!r} is not a flag; flags look like --algo localsgd")
-        else:
-            words.append(Typed(word))
-    return found
-
-
-def read_flags(argv: list[str]) -> Values:
-    """The command line as values; a bare flag is true."""
-    values: Values = {}
-    for key, words in split_flags(argv).items():
-        require(
-            key not in _WITH_NUMBER or len(words) != 2 or not words[1][:1].isdigit(),
-            f"{flag(key)} takes one value; did you mean {':'.join(words)}?",
-        )
-        require(
-            len(words) < 2 or key == "schedule",
-            f"{flag(key)} takes one value, not {len(words)}; `fedsim sweep` takes lists",
-        )
-        values[key] = Typed(" ".join(words)) if words else True
-    return values
 
 
 def shipped_configs() -> dict[str, Path]:
