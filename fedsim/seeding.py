@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import random
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ import numpy as np
 
 if TYPE_CHECKING:
     import torch
+
+# A sweep reads the user's data in several threads, and they have only one set of global generators.
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 def stream(seed: int, purpose: str, *keys: int) -> np.random.Generator:
@@ -60,17 +64,18 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def reseeded(seed: int) -> Iterator[None]:
     """Make a block repeatable, and leave the global generators as they were."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch_states = [(generator, generator.get_state()) for generator in _torch_generators()]
-    seed_everything(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in torch_states:
-            generator.set_state(state)
+    with _GLOBAL_GENERATORS:
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        torch_states = [(generator, generator.get_state()) for generator in _torch_generators()]
+        seed_everything(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            for generator, state in torch_states:
+                generator.set_state(state)
 
 
 def host_random_state() -> bytes:

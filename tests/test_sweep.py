@@ -317,6 +317,18 @@ def test_sweeps_on_one_folder_share_the_work(monkeypatch, capsys):
     ]
 
 
+def test_runs_side_by_side_get_the_same_samples_from_a_random_data_function():
+    Path("drawn.py").write_text(
+        "import time, torch\n"
+        "def data():\n"
+        "    x = torch.cat([time.sleep(0.01) or torch.randn(4, 5) for _ in range(30)])\n"
+        "    y = (x[:, 0] > 0).long()\n"
+        "    return (x[:90], y[:90]), (x[90:], y[90:])\n"
+    )
+    assert run_sweep("--dataset drawn.py:data --seed 0 1") == 0
+    assert planned("--dataset drawn.py:data --seed 0 1") == dict.fromkeys(folders(), "done")
+
+
 def test_it_goes_past_diverged_and_failed_runs_and_then_resumes_the_failed(monkeypatch, capsys):
     flags = f"--algo {SABOTEUR}:Saboteur localsgd --localsgd.lr 1e38 0.1 --checkpoint-every 0 --jobs 1"
     monkeypatch.setenv("TROUBLE", "raise 2 0")
