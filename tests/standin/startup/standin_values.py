@@ -34,7 +34,9 @@ def on_host(value):
     if isinstance(value, torch.device):
         return torch.device("cpu")
     if isinstance(value, torch.Generator):
-        return torch.Generator().manual_seed(value.initial_seed())
+        # Each draw moves the offset on, but a capture may not read it.
+        offset = 0 if torch.cuda.is_current_stream_capturing() else value.get_offset()
+        return torch.Generator().manual_seed(hash((value.initial_seed(), offset)) % 2**32)
     if value.numel() == 0:
         return torch.empty(value.shape, dtype=value.dtype)
     storage = value.untyped_storage()
@@ -217,4 +219,6 @@ def install():
     graph_type.capture_begin = capture_begin
     graph_type.capture_end = capture_end
     graph_type.replay = replay
-    values.__enter__()
+    # Beneath any mode that the program has open, since closing that pops the topmost.
+    with _disable_current_modes():
+        values.__enter__()
