@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
+from fedsim.errors import BadInput
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
@@ -144,7 +146,7 @@ class Algorithm:
         for name, bounds in bounds_of(type(self)).items():
             value = getattr(self, name)
             if value is not None and value not in bounds:
-                raise ValueError(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+                raise BadInput(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
 
     def validate(self, clients: int) -> None:
         """Raise `ValueError` for what `bounded` cannot say, such as a limit that depends on `clients`."""

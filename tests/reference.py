@@ -217,7 +217,7 @@ class Reference:
         reach = {i: self.train(number, i) for i in cohort}
         x = {i: self.vector(self.models[i]) for i in cohort}
         steps = max(len(self.samples(number, i)) for i in range(self.n))
-        lr = self.rate(number, steps - 1, steps)
+        lr = sum(self.rate(number, step, steps) for step in range(steps)) / steps
         if self.name in OVERLAPPED:
             self.mix(x, lr)
         else:

@@ -64,7 +64,7 @@ class Rounds:
         plan, hooks = self._plan, self._kit.hooks
         server, cohort = hooks.server, plan.cohort(number, self._secret)
         hooks.reads.clear()
-        server.round, server.epoch, server.lr = number, number * plan.epochs_per_round, plan.last_rate(number)
+        server.round, server.epoch, server.lr = number, number * plan.epochs_per_round, plan.mean_rate(number)
         # Under privacy the true count would be a release of its own.
         server.cohort = plan.participation * plan.clients if plan.poisson else len(cohort)
         server.fraction = plan.participation if plan.poisson else plan.fraction(cohort)
@@ -100,7 +100,7 @@ class Rounds:
             self.store.stage(clients.tolist(), wave.parts, kit.kept("round"))
         self._commit()
         if (mean := self.in_flight()) is not None:
-            rate, server.lr = server.lr, self._plan.last_rate(number - 1)
+            rate, server.lr = server.lr, self._plan.mean_rate(number - 1)
             kit.hooks.update(self._receive(mean, "round"))
             server.lr = rate
         exchange = self._open("round", number)

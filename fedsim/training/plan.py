@@ -118,6 +118,12 @@ class Plan:
             rates = np.where(epoch >= start - 1e-9, rates * factor, rates)
         return np.where(step < steps, rates, 0)
 
+    def mean_rate(self, number: int) -> float:
+        """Over the round's steps. A round's progress is proportional to it."""
+        rates = self.rates(number, self.steps.max(keepdims=True))[:, 0]
+        # In this form a constant rate is its own mean, to the last bit.
+        return float(rates[0] + (rates - rates[0]).mean())
+
     def last_rate(self, number: int) -> float:
         return float(self.rates(number, self.steps.max(keepdims=True))[-1, 0])
 
