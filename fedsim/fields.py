@@ -101,6 +101,8 @@ def convert(name: str, kind: Any, value: Any) -> Any:
         return value
     require(isinstance(value, Typed | numbers.Real) and value is not False, problem)
     try:
+        if kind is int and str(value).isdecimal():
+            return int(value)  # A float would round a long seed.
         number = float(value)
     except (ValueError, OverflowError):
         raise BadInput(problem) from None

@@ -5,6 +5,7 @@ The trouble comes from the environment, so that a run can be resumed without it 
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass
 
@@ -65,6 +66,8 @@ def _cause(kind, clients):
         case "slow":
             time.sleep(0.1)
         case "full":
+            # Python would keep a truncated .pyc of any later import, which breaks every later process.
+            sys.dont_write_bytecode = True
             resource.setrlimit(resource.RLIMIT_FSIZE, (4000, resource.RLIM_INFINITY))
         case _:
             os.kill(os.getpid(), signal.Signals[kind])

@@ -102,6 +102,8 @@ def test_workers_that_share_a_gpu_use_gloo(tmp_path, gpus):
 
 @pytest.mark.parametrize("model", ["cnn", "cnn2"])
 def test_bf16_steps_are_replayed_and_follow_fp32(tmp_path, gpus, model):
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
     gpus.use(1)
     short = {"model": model, "batch_size": 8, "rounds": 2, "test_samples": 20}
     rounded, exact = (run(tmp_path / name, precision=name, **short) for name in ("bf16", "fp32"))

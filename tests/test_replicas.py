@@ -72,3 +72,11 @@ def test_hooks_may_draw_from_python_and_numpy(tmp_path):
             server.x += mean["delta"] + np.random.normal() + random.random()
 
     assert_same_run(*(run(tmp_path / name, algo=Noisy, rounds=3).path for name in "ab"))
+
+
+def test_a_notebooks_function_may_set_torchs_back_ends(tmp_path):
+    def model(shape, classes):
+        torch.backends.cudnn.benchmark = True
+        return nn.Linear(shape[0], classes)
+
+    assert run(tmp_path, model=model, rounds=1, workers=1).status == "done"

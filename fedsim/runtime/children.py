@@ -4,6 +4,8 @@ They are forked from a server that has imported torch once and has never touched
 imports no torch, joins no group, and so can always report and end a child that is stuck.
 """
 
+import importlib
+import io
 import multiprocessing
 import os
 import shutil
@@ -76,15 +78,24 @@ def _surroundings_of_server() -> Iterator[None]:
             del os.environ[name]
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # Cloudpickle knows only plain modules, and `torch.backends.cudnn` is of a class of its own.
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            return importlib.import_module, (obj.__name__,)
+        return super().reducer_override(obj)
+
+
 class Child:
     """The parent's handle on a process that runs one task. `pipe` carries its messages."""
 
     def __init__(self, task: Task, scratch: Path) -> None:
         # By value, so that classes from a notebook or a script arrive without running that script again.
         with usercode.blamed("the algorithm, model or data function cannot be sent to a worker"):
-            packed = cloudpickle.dumps(task)
+            packed = io.BytesIO()
+            _Pickler(packed).dump(task)
         self.pipe, theirs = _CONTEXT.Pipe()
-        arguments = theirs, packed, dict(os.environ), scratch
+        arguments = theirs, packed.getvalue(), dict(os.environ), scratch
         self._process = _CONTEXT.Process(target=_live, args=arguments, name="fedsim")
         with _STARTING:
             main = sys.modules["__main__"]

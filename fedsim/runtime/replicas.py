@@ -72,7 +72,7 @@ def _differing(tensors: Rows, group: Group) -> list[str]:
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _relative_gap(own: Tensor, first: Tensor) -> float:

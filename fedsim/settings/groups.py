@@ -135,9 +135,9 @@ class EngineSettings:
     """How steps are computed"""
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """auto is bf16 arithmetic where the hardware has it; weights and averages stay fp32."""
+    """auto is bf16 where the hardware has it and a check finds it harmless; weights stay fp32."""
     engine: Literal["auto", "plain", "tuned"] = "auto"
-    """auto is the tuned engine wherever it passes its start-up check against the plain one."""
+    """auto is the tuned engine wherever it passes its start-up check against ordinary PyTorch."""
     wave: int | None = None
     """Clients that a worker trains at once (default: from the model's size and the memory)."""
     deterministic: bool = False
