@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.network.clock import Clock, Round
-from fedsim.results.folder import COLUMNS, RunFolder
+from fedsim.runs.folder import COLUMNS, RunFolder
 from fedsim.settings.run import resolve
 
 ALGORITHMS = ("localsgd", "overlap", "easgd", "cocod", "fedavg")

@@ -23,8 +23,8 @@ import numpy as np
 import psutil
 import torch
 
-from fedsim.results.folder import RunFolder
-from fedsim.runtime.launch import launch
+from fedsim.launch.launch import launch
+from fedsim.runs.folder import RunFolder
 
 ROUNDS, WORKERS = 40, 2
 # Between them: a reduce in flight, state on clients and server, sampled cohorts, and a change of order.

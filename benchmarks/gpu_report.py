@@ -179,7 +179,7 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def set_up(attempt: Attempt) -> Setting:
+def build_experiment(attempt: Attempt) -> Setting:
     """Describe the machine and make the data."""
     result = run_module("machine", attempt)
     if result.failure:
@@ -195,7 +195,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="gpu-") as name:
         scratch = Path(name)
         dataset = str(scratch / GENERATED) if options.dataset == "generated" else options.dataset
-        setting = set_up(Attempt(scratch, dataset, _SET_UP_SECONDS, options))
+        setting = build_experiment(Attempt(scratch, dataset, _SET_UP_SECONDS, options))
         options.out.mkdir(parents=True, exist_ok=True)
         report = Report(options.out, {name: part.title for name, part in PARTS.items()})
         for name in dict.fromkeys(options.parts or PARTS):

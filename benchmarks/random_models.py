@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedsim.training.engines import Engine, Plain, Tuned
-from fedsim.training.layout import Layout
-from fedsim.training.probe import may_run_channels_last
+from fedsim.engine.engines import Engine, Plain, Tuned
+from fedsim.engine.probe import may_run_channels_last
+from fedsim.state.layout import Layout
 
 CLASSES, STEPS, WORDS = 3, 2, 11
 Tensors = dict[str, Tensor]

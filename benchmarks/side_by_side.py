@@ -16,7 +16,7 @@ from peers import measure, offline, report
 from peers.job import Job
 
 from fedsim.errors import BadInput, require
-from fedsim.runtime.machine import cores
+from fedsim.process.machine import cores
 from fedsim.settings.sources import Values, read_config
 
 HERE = Path(__file__).resolve().parent

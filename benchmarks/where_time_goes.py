@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedsim.runtime import setup
-from fedsim.runtime.job import Job, set_up
-from fedsim.runtime.kit import Kit
-from fedsim.runtime.placement import Share
-from fedsim.runtime.trial import try_out
+from fedsim.engine.engines import Engine, Plain, Tuned
+from fedsim.engine.stacked.cpu import loops
+from fedsim.experiment.batches import LABEL, Batches
+from fedsim.experiment.experiment import build_experiment
+from fedsim.experiment.placement import Share
+from fedsim.process.spec import Job
 from fedsim.settings.run import resolve
-from fedsim.training.batches import LABEL, Batches
-from fedsim.training.cpu import loops
-from fedsim.training.engines import Engine, Plain, Tuned
+from fedsim.startup.build import Kit
+from fedsim.startup.preflight import run_preflight
 
 CPU = torch.device("cpu")
 KINDS = {"bmm": "matrix products", "run_backward": "torch's own backward kernels"}
@@ -36,9 +36,9 @@ def kind_of(entry: Any, caller: Any) -> str:
 
 def one_wave(config: str, engine: type[Engine], scratch: Path) -> Callable[[], int]:
     """A function that takes up to 8 of a round's steps for one wave, and returns the samples."""
-    experiment = set_up(resolve({"config": config, "device": "cpu"}), scratch)
-    job, kit = Job(experiment, try_out(experiment, Share()), scratch, False), Kit(experiment, CPU)
-    workers, plan = len(job.findings.placement.devices), experiment.plan
+    experiment = build_experiment(resolve({"config": config, "device": "cpu"}), scratch)
+    job, kit = Job(experiment, run_preflight(experiment, Share()), scratch, False), Kit(experiment, CPU)
+    workers, plan = len(job.preflight.placement.devices), experiment.plan
     trainer, store = setup.make_trainer(job, kit, engine(kit.layout, False), workers, print)
     clients, batches = (
         np.arange(trainer.capacity),

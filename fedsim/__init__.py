@@ -7,7 +7,7 @@ from fedsim.errors import BadInput, RunFailed
 
 if TYPE_CHECKING:
     from fedsim.api import run
-    from fedsim.results.run import Run
+    from fedsim.runs.run import Run
 
 __version__ = "0.1.0"
 __all__ = [

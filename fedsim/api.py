@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsim.errors import BadInput, RunFailed
-from fedsim.results.run import Run
-from fedsim.runtime import environment
-from fedsim.runtime.launch import Outcome, launch
+from fedsim.launch.launch import Outcome, launch
+from fedsim.process import environment
+from fedsim.runs.run import Run
 
 
 def run(**settings: Any) -> Run:
@@ -38,7 +38,7 @@ def start(given: Mapping[str, Any], only_run: bool = True) -> Outcome:
         return launch(given, only_run=only_run)
     # Before torch is imported.
     environment.set_defaults()
-    from fedsim.runtime.torchrun import join
+    from fedsim.launch.torchrun import join
 
     return join(given)
 

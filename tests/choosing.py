@@ -7,10 +7,10 @@ import torch
 from test_engines import Rig
 from torch.nn import functional as F
 
-from fedsim.runtime.engine_choice import choose_engine
-from fedsim.training.batches import LABEL
+from fedsim.experiment.batches import LABEL
+from fedsim.startup.engine_choice import choose_engine
 
-ALONE = SimpleNamespace(rank=0, everyones=lambda value: [value])
+ALONE = SimpleNamespace(rank=0, all_gather=lambda value: [value])
 """A group of one worker."""
 PLAIN_SGD = {"algo": "fedavg", "momentum": 0, "weight_decay": 0, "lr": 0.1, "precision": "fp32"}
 
@@ -29,8 +29,8 @@ class Chosen(Rig):
 
     def __init__(self, folder, model, data=None, resume=False, **settings):
         super().__init__(folder, data or table(folder), model=model, **PLAIN_SGD | settings)
-        findings, self.notes = SimpleNamespace(traits=self.traits), []
-        job = SimpleNamespace(experiment=self.experiment, findings=findings, folder=folder, resume=resume)
+        preflight, self.notes = SimpleNamespace(traits=self.traits), []
+        job = SimpleNamespace(experiment=self.experiment, preflight=preflight, folder=folder, resume=resume)
         with torch.no_grad():
             self.engine = choose_engine(job, self.kit, ALONE, self.notes.append)
 

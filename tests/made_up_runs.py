@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedsim.network.clock import Clock, Round
-from fedsim.results.folder import RunFolder
+from fedsim.runs.folder import RunFolder
 from fedsim.settings.run import resolve
 
 

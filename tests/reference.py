@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fedsim.runtime.job import set_up
+from fedsim.experiment.batches import LABEL, SAMPLE, Batches
+from fedsim.experiment.experiment import build_experiment
 from fedsim.settings.run import resolve
-from fedsim.training.batches import LABEL, SAMPLE, Batches
 
 # Spelled out, so that a change to a default cannot change what is tested.
 FLAGS = {
@@ -88,7 +88,7 @@ def assert_same(found, expected, tolerance=1e-9):
 
 class Reference:
     def __init__(self, given, scratch):
-        self.experiment = experiment = set_up(resolve(given), scratch)
+        self.experiment = experiment = build_experiment(resolve(given), scratch)
         self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
         self.name, data = given["algo"], np.load(given["dataset"])
         by_samples = self.name in FEDERATED and self.name not in ("scaffold", "feddyn")

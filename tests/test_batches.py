@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsim.experiment.batches import FLIP, LABEL, LEFT, SAMPLE, TOP, Batches
+from fedsim.experiment.plan import Plan
 from fedsim.settings.groups import RateSettings, RoundSettings
-from fedsim.training.batches import FLIP, LABEL, LEFT, SAMPLE, TOP, Batches
-from fedsim.training.plan import Plan
 
 quick = settings(max_examples=30)
 sizes = st.lists(st.integers(1, 40) | st.integers(500, 700), min_size=1, max_size=4)

@@ -7,8 +7,8 @@ import pytest
 from torch import nn
 
 from fedsim import Algorithm, BadInput, bounded, is_norm
-from fedsim.fields import help_of
 from fedsim.settings.run import resolve
+from fedsim.util.fields import help_of
 
 
 @dataclass(frozen=True)

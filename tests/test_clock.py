@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fedsim.errors import BadInput
 from fedsim.network.clock import Clock, Round
 from fedsim.network.settings import NetworkSettings
-from fedsim.results import trace
+from fedsim.runs import trace
 
 MB = 1_000_000
 LINK = "8Mbps,50ms"  # a megabyte a second

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim import pinning, usercode
 from fedsim.identity import built_in
 from fedsim.identity.code import read_code
 from fedsim.settings.run import resolve
+from fedsim.util import pinning, usercode
 
 PROJECT = {
     "own.py": '''"""A model."""

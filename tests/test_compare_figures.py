@@ -11,10 +11,11 @@ from isolation import offline
 from made_up_runs import make_run
 
 from fedsim.cli.compare import main
+from fedsim.compare import retime
+from fedsim.compare.grouping import compare
+from fedsim.compare.plots import curves, figures, panels
+from fedsim.compare.records import Record, collect
 from fedsim.errors import BadInput
-from fedsim.results import curves, figures, panels, retime
-from fedsim.results.grouping import compare
-from fedsim.results.records import Record, collect
 
 NAME = "_<script>document.title='run'</script>$\\x{$"
 # The report runs no script, so this page looks at it from outside.

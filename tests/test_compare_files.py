@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from fedsim.compare.grouping import compare
+from fedsim.compare.records import collect
 from fedsim.errors import BadInput
-from fedsim.results.grouping import compare
-from fedsim.results.metrics import read_metrics
-from fedsim.results.records import collect
+from fedsim.runs.metrics import read_metrics
 
 CLEAN = "round,test_acc,bytes_up,drift\n1,40.5,1000,\n2,55.125,2500000,0.001\n"
 AUTHORS = """BEGIN-TRAINING

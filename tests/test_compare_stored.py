@@ -12,7 +12,7 @@ import tomli_w
 from fedsim import Run
 from fedsim.cli.compare import main
 from fedsim.errors import BadInput
-from fedsim.results.folder import FORMAT, RunFolder
+from fedsim.runs.folder import FORMAT, RunFolder
 
 STORED = Path(__file__).parent / "stored"
 # The last row of stored/fedbn/metrics.csv, where they are test_acc, test_loss, val_acc and val_loss.

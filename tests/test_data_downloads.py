@@ -20,7 +20,8 @@ import pytest
 from data_samples import load, pictures
 from torchvision import datasets
 
-from fedsim.data import cache, downloads, store, synthetic
+from fedsim.data import cache, store
+from fedsim.data.readers import downloads, synthetic
 from fedsim.errors import BadInput
 
 COLOUR, GREY = pictures(100, 3, 32, 32), pictures(47, 28, 28)
@@ -294,7 +295,8 @@ _RACER = """
 import sys, time
 from pathlib import Path
 import numpy as np
-from fedsim.data import arrays, cache
+from fedsim.data.readers import arrays
+from fedsim.data import cache
 
 def make():
     print("made")

@@ -16,7 +16,7 @@ from fedsim.cli.main import main
 from fedsim.doctor import advice, checks, probes, surroundings, training
 from fedsim.doctor.isolation import Answer, ask
 from fedsim.doctor.probes import Build, Driver
-from fedsim.runtime import children
+from fedsim.process import children
 
 PATIENCE = 120
 CUDA_BUILD = Build("2.11.0+cu130", "13.0")
@@ -69,11 +69,11 @@ def test_a_broken_torch_is_named(tmp_path, error):
 def test_an_interface_that_does_not_exist_is_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
-    findings = []
-    checks.Doctor(PATIENCE, findings.append).examine()
-    assert findings[-1].summary == "Gloo on 2 CPU workers: fails while forming the group"
-    assert "nowhere0" in " ".join(findings[-1].evidence)
-    assert "Unset GLOO_SOCKET_IFNAME" in findings[-1].way_out
+    preflight = []
+    checks.Doctor(PATIENCE, preflight.append).examine()
+    assert preflight[-1].summary == "Gloo on 2 CPU workers: fails while forming the group"
+    assert "nowhere0" in " ".join(preflight[-1].evidence)
+    assert "Unset GLOO_SOCKET_IFNAME" in preflight[-1].way_out
 
 
 @pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "soon"])
@@ -174,9 +174,9 @@ class Machine:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
         monkeypatch.setattr(checks, "ask", lambda asked, *limit, **how: [self.answer(p) for p in asked])
         monkeypatch.setattr(checks.Doctor, "_check_training", self.train)
-        findings = []
-        checks.Doctor(PATIENCE, findings.append).examine()
-        self.output = " ".join(" ".join(map(command.render, findings)).split())
+        preflight = []
+        checks.Doctor(PATIENCE, preflight.append).examine()
+        self.output = " ".join(" ".join(map(command.render, preflight)).split())
 
     def answer(self, probe):
         function = getattr(probe, "func", probe)

@@ -11,12 +11,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fedsim.training import kernels
-from fedsim.training.batches import LABEL
-from fedsim.training.checks.engines import why_not_tuned
-from fedsim.training.checks.reference import Batch
-from fedsim.training.engines import Plain, Tuned
-from fedsim.training.model.repeatable import NoDropout
+from fedsim.adapter.repeatable import NoDropout
+from fedsim.engine.checks.engines import why_not_tuned
+from fedsim.engine.checks.reference import Batch
+from fedsim.engine.engines import Plain, Tuned
+from fedsim.engine.stacked import kernels
+from fedsim.experiment.batches import LABEL
 
 
 class Net(nn.Module):

@@ -11,23 +11,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedsim
+from fedsim.adapter.repeatable import NoDropout
+from fedsim.engine import probe
+from fedsim.engine.checks.reference import Reference
+from fedsim.engine.engines import Plain, Tuned
+from fedsim.engine.feed import Feed
+from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.trainer import Trainer
 from fedsim.errors import BadInput
-from fedsim.hooks import Hooks
+from fedsim.experiment.batches import FLIP, LEFT, SAMPLE, TOP, Batches
+from fedsim.experiment.experiment import build_experiment
 from fedsim.models.catalog import MODELS
-from fedsim.runtime.job import set_up
-from fedsim.runtime.kit import Kit
 from fedsim.settings import algorithms
 from fedsim.settings.groups import OptimizerSettings
 from fedsim.settings.run import resolve
-from fedsim.training import probe
-from fedsim.training.batches import FLIP, LEFT, SAMPLE, TOP, Batches
-from fedsim.training.checks.reference import Reference
-from fedsim.training.engines import Plain, Tuned
-from fedsim.training.inputs import Inputs
-from fedsim.training.local import Trainer
-from fedsim.training.model.repeatable import NoDropout
-from fedsim.training.optimizer import RowOptimizer
-from fedsim.training.store import Store
+from fedsim.startup.build import Kit
+from fedsim.state.hooks import Hooks
+from fedsim.state.store import Store
 
 CPU = torch.device("cpu")
 
@@ -52,9 +52,9 @@ class Rig:
 
     def __init__(self, folder, data=None, **settings):
         settings = {"local_epochs": 1, "batch_size": 4, "lr": 0.01, "schedule": "constant"} | settings
-        self.experiment = experiment = set_up(resolve((data or images(folder)) | settings), folder)
+        self.experiment = experiment = build_experiment(resolve((data or images(folder)) | settings), folder)
         self.kit = kit = Kit(experiment, CPU)
-        self.traits = probe.find_traits(kit.layout, kit.model, kit.samples, experiment.dataset.classes)
+        self.traits = probe.find_facts(kit.layout, kit.model, kit.samples, experiment.dataset.classes)
         self.reference = Reference(kit.layout, kit.spread_samples, experiment.dataset.classes)
         self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
 
@@ -220,7 +220,7 @@ def test_a_step_off_the_cpu_reads_nothing_back_and_mixes_no_devices(tmp_path, mo
         torch.device("meta"),
     )
     kit, dataset = rig.kit, rig.experiment.dataset
-    kit.layout.device, kit.inputs = meta, Inputs(dataset, dataset.train, meta, torch.float32)
+    kit.layout.device, kit.inputs = meta, Feed(dataset, dataset.train, meta, torch.float32)
     kit.hooks = Hooks(kit.algorithm, kit.hooks.server.x, 2)
     server = kit.hooks.server
     server.x, server.state["c"] = server.x.to(meta), server.state["c"].to(meta)

@@ -14,11 +14,13 @@ from running import assert_same_run, contents, info, rows, small, until, workers
 
 from fedsim import Algorithm
 from fedsim.errors import BadInput
-from fedsim.results.folder import RunFolder
-from fedsim.runtime import advice, checkpoint, events, reporter
-from fedsim.runtime.launch import launch
-from fedsim.runtime.placement import Share
-from fedsim.runtime.pulse import Liveness, Watchdog
+from fedsim.experiment.placement import Share
+from fedsim.launch import advice, reporter
+from fedsim.launch.launch import launch
+from fedsim.process import events
+from fedsim.process.heartbeat import Liveness, Watchdog
+from fedsim.runs import checkpoint
+from fedsim.runs.folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +184,7 @@ def test_checkpoints_are_spaced_by_what_writing_one_costs(tmp_path):
         """In a worker, the clock moves 20 s in a round, and 2 s while a checkpoint is written."""
 
         def init(self, clients, server):
-            from fedsim.runtime import saving
+            from fedsim.worker import saving
 
             def save(folder, state, *rest, real=checkpoint.save):
                 saving.time.now += 2
@@ -194,7 +196,7 @@ def test_checkpoints_are_spaced_by_what_writing_one_costs(tmp_path):
             checkpoint.save = save
 
         def send(self, clients, server):
-            from fedsim.runtime import saving
+            from fedsim.worker import saving
 
             saving.time.now += 20
             return {"delta": clients.x - server.x}

@@ -5,8 +5,8 @@ import itertools
 import pytest
 from running import ROOT
 
-from fedsim.runtime.launch import launch
-from fedsim.usercode import load_file
+from fedsim.launch.launch import launch
+from fedsim.util.usercode import load_file
 
 injection = load_file(ROOT / "benchmarks/fault_injection.py")
 

@@ -11,8 +11,8 @@ import pytest
 
 from fedsim.errors import BadInput, FolderLost
 from fedsim.network.clock import Round
-from fedsim.results.folder import RunFolder, atomic
-from fedsim.results.run import Run
+from fedsim.runs.folder import RunFolder, atomic
+from fedsim.runs.run import Run
 
 HEADER = (
     "round,epoch,samples,lr,train_loss,train_acc,test_loss,test_acc,drift,"
@@ -92,7 +92,7 @@ def test_a_folder_whose_run_never_began_can_be_used_again(tmp_path):
 
 def test_the_lock_holds_until_its_process_is_killed(folder):
     folder.release()
-    code = "from fedsim.results.folder import *; held = RunFolder.reopen('runs/my run'); print(); input()"
+    code = "from fedsim.runs.folder import *; held = RunFolder.reopen('runs/my run'); print(); input()"
     with subprocess.Popen(
         [sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:

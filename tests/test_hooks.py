@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedsim import Algorithm, BadInput
-from fedsim.hooks import Hooks, blank_clients
+from fedsim.state.hooks import Hooks, blank_clients
 
 
 def hooks(**methods):

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from fedsim.training import engines, kernels  # noqa: F401  (engines registers the rules)
-from fedsim.training.stacked import Stacked
+from fedsim.engine import engines  # noqa: F401  (engines registers the rules)
+from fedsim.engine.stacked import kernels
+from fedsim.engine.stacked.tensor import Stacked
 
 pytest.importorskip("numba", reason="the CPU's kernels need Numba")
-from fedsim.training.cpu import dense, winograd
+from fedsim.engine.stacked.cpu import dense, winograd
 
 quick = settings(max_examples=25)
 sides, paddings = st.integers(6, 13), st.tuples(*[st.sampled_from([0, 1, 1, 2, 7])] * 2)

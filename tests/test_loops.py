@@ -13,12 +13,12 @@ from running import PATIENCE
 import fedsim
 
 pytest.importorskip("numba", reason="the CPU's kernels need Numba")
-from fedsim.training.cpu import lanes, loops
+from fedsim.engine.stacked.cpu import lanes, loops
 
 PACKAGE = Path(fedsim.__file__).parent
 POOLS = """
 import torch
-from fedsim.training.cpu import pooled
+from fedsim.engine.stacked.cpu import pooled
 images = torch.arange(4.0).view(2, 2).expand(1, 1, 16, 2, 2)
 print(pooled.conv2d(images, torch.ones(1, 16, 16, 1, 1), None, (0, 0), lambda: images).max().item())
 """
@@ -42,7 +42,7 @@ def python(*words, cwd, **env):
 def test_every_loop_stays_in_bounds_and_has_one_signature(tmp_path):
     tests = Path(__file__).with_name("test_kernels.py"), "-k", "not one_thread", "-p", "no:cacheprovider"
     python("-m", "pytest", *tests, cwd=tmp_path, NUMBA_BOUNDSCHECK="1")
-    count = sum(path.read_text().count("\n@loop\n") for path in PACKAGE.glob("training/cpu/*.py"))
+    count = sum(path.read_text().count("\n@loop\n") for path in PACKAGE.glob("engine/stacked/cpu/*.py"))
     # An index for each loop, and a file of code for each signature.
     assert [len(list(tmp_path.rglob(pattern))) for pattern in ("*.nbi", "*.nbc")] == [count, count]
 
@@ -51,7 +51,7 @@ def test_a_change_to_an_inlined_file_takes_effect_even_on_a_full_disk(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "fedsim", ignore=shutil.ignore_patterns("__pycache__"))
     assert float(python("-c", POOLS, cwd=tmp_path)) == 3
     assert list(tmp_path.rglob("*.nbc"))
-    inlined = copy / "training/cpu/lanes.py"
+    inlined = copy / "engine/stacked/cpu/lanes.py"
     inlined.write_text(inlined.read_text().replace('">"', '"<"'))
     assert float(python("-c", NO_ROOM + POOLS, cwd=tmp_path)) == 0
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from running import assert_same_run, contents, info, small, until
 
-from fedsim.runtime.launch import launch
+from fedsim.launch.launch import launch
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ def test_it_trains_and_scores_as_its_bare_logits_do(tmp_path, name, engine):
     layout.set_training(False)
     for inputs in (rig.kit.samples, rig.kit.samples[:1]):
         found = rig.engine.logits(layout.views(rig.kit.model), inputs[None])[0]
-        torch.testing.assert_close(found.log_softmax(1), layout.model.head(inputs).log_softmax(1))
+        torch.testing.assert_close(found.log_softmax(1), layout.module.head(inputs).log_softmax(1))
 
 
 @pytest.mark.parametrize("engine", ["tuned", "plain"])

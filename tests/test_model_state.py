@@ -12,9 +12,10 @@ from test_engines import images
 from torch import nn
 from torch.nn.utils import prune
 
+from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
-from fedsim.training.engines import Plain, Tuned
-from fedsim.training.layout import Layout, cloned
+from fedsim.state.layout import Layout
+from fedsim.util.tensors import cloned
 
 CALLS = 0
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsim.errors import BadInput
-from fedsim.runtime.placement import Placement, Share, place, spread
+from fedsim.experiment.placement import Placement, Share, assign_workers, place
 from fedsim.settings.groups import PlacementSettings
 
 
@@ -48,6 +48,6 @@ def test_runs_side_by_side_share_a_gpu_only_when_they_must(gpus, runs):
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 8))
 def test_no_worker_has_a_whole_client_more_than_another(loads, workers):
-    totals = np.bincount(spread(np.array(loads), workers), loads, workers)
+    totals = np.bincount(assign_workers(np.array(loads), workers), loads, workers)
     assert len(totals) == workers and np.ptp(totals) <= max(loads)
     assert np.count_nonzero(totals) == min(workers, len(loads))

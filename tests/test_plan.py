@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsim.engine.optimizer import unit_steps
+from fedsim.experiment.plan import Plan
 from fedsim.settings.groups import RateSettings, RoundSettings
-from fedsim.training.optimizer import unit_steps
-from fedsim.training.plan import Plan
 
 
 def planned(sizes, rate=None, **rounds):

@@ -12,11 +12,11 @@ from test_engines import images
 from torch import nn
 
 import fedsim
+from fedsim.engine.checks.compare import BF16, FP32, first_difference
+from fedsim.engine.checks.reference import Batch
+from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
-from fedsim.runtime import engine_choice
-from fedsim.training.checks.compare import BF16, FP32, first_difference
-from fedsim.training.checks.reference import Batch
-from fedsim.training.engines import Plain, Tuned
+from fedsim.startup import engine_choice
 
 RANDOM = np.random.default_rng(0)
 USUAL = RANDOM.normal(size=(400, 6))

@@ -3,9 +3,9 @@
 import pytest
 from running import ROOT
 
-from fedsim.training import rules
-from fedsim.training.stacked import rows_of
-from fedsim.usercode import load_file
+from fedsim.engine.stacked import rules
+from fedsim.engine.stacked.tensor import rows_of
+from fedsim.util.usercode import load_file
 
 random_models = load_file(ROOT / "benchmarks/random_models.py")
 INSTANCE_NORM_ON_ONE_IMAGE = 183

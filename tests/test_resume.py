@@ -13,8 +13,8 @@ from running import SABOTEUR, assert_same_run, contents, info, rows, small, weig
 
 from fedsim.algorithms.overlap import Overlap
 from fedsim.errors import BadInput
-from fedsim.runtime.launch import launch
-from fedsim.runtime.request import read_request
+from fedsim.launch.launch import launch
+from fedsim.launch.request import read_request
 from fedsim.settings.run import resolve
 
 SETTINGS = {"model": f"{SABOTEUR}:dropout", "partition": "dirichlet:1", "cohort": 3, "checkpoint_every": 0}
@@ -205,7 +205,7 @@ def test_an_edit_while_a_run_starts_does_not_reach_it(tmp_path, whole, monkeypat
         own.write_text(own.read_text().replace("0.3", "0.6"))
         return request
 
-    monkeypatch.setattr("fedsim.runtime.launch.read_request", read_and_edit)
+    monkeypatch.setattr("fedsim.launch.launch.read_request", read_and_edit)
     folder = launch(
         small(tmp_path, **SETTINGS | {"algo": f"{own}:Saboteur", "model": f"{own}:dropout"})
     ).folder

@@ -11,8 +11,8 @@ from running import SABOTEUR, rows, small, weights, write_blobs
 from torch import nn
 
 from fedsim.errors import BadInput
-from fedsim.runtime import children, setup
-from fedsim.runtime.launch import launch
+from fedsim.launch.launch import launch
+from fedsim.process import children
 
 
 def column(folder, name):
@@ -36,11 +36,11 @@ def test_a_model_that_averages_by_itself_is_refused(tmp_path):
 
 
 def test_a_worker_selects_its_own_gpu(tmp_path):
-    def task(pulse, send):
+    def task(heartbeat, send):
         from unittest import mock
 
         with mock.patch("torch.cuda.set_device") as set_device:
-            setup.configure_process(torch.device("cuda:3"), 1, False)
+            tuning.configure_process(torch.device("cuda:3"), 1, False)
         return [str(call.args[0]) for call in set_device.call_args_list]
 
     children.warm_up()

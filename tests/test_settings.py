@@ -14,7 +14,7 @@ from fedsim import Algorithm
 from fedsim.cli.main import main
 from fedsim.cli.parser import read_flags
 from fedsim.errors import BadInput
-from fedsim.runtime import supervise
+from fedsim.launch import supervise
 from fedsim.settings import algorithms
 from fedsim.settings.run import TYPES, resolve
 

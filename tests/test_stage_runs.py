@@ -11,7 +11,7 @@ from torch import nn
 
 import fedsim
 from fedsim.errors import BadInput
-from fedsim.results import trace
+from fedsim.runs import trace
 
 BEACON = Path(__file__).with_name("beacon.py")
 KNOWN = {"algo": f"{BEACON}:Beacon", "model": f"{BEACON}:zeros", "tau": 1}

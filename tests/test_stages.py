@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from fedsim.errors import BadInput
+from fedsim.exchange import compress, robust
+from fedsim.exchange.uplink import Uplink
 from fedsim.settings.run import resolve
 from fedsim.settings.stages import StageSettings
-from fedsim.stages import compress, robust
-from fedsim.stages.uplink import Uplink
-from fedsim.training.layout import Layout
+from fedsim.state.layout import Layout
 
 WEIGHTS = 30 * 20 + 30 + 3 * 30 + 3
 

@@ -34,11 +34,11 @@ from running import (
 import fedsim
 from fedsim.cli import sweep
 from fedsim.cli.main import main
-from fedsim.results.folder import RunFolder
-from fedsim.results.run import Run
-from fedsim.runtime.launch import Outcome
-from fedsim.runtime.placement import Share
-from fedsim.runtime.pulse import STOP_SIGNALS
+from fedsim.experiment.placement import Share
+from fedsim.launch.launch import Outcome
+from fedsim.process.heartbeat import STOP_SIGNALS
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.run import Run
 from fedsim.settings import algorithms
 from fedsim.sweep import pool, preflight
 from fedsim.sweep.folder import SweepFolder

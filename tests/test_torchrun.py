@@ -27,9 +27,9 @@ from running import (
 )
 
 from fedsim.cli.main import main
-from fedsim.results.folder import RunFolder
-from fedsim.runtime import hosts
-from fedsim.runtime.launch import launch
+from fedsim.launch import hosts
+from fedsim.launch.launch import launch
+from fedsim.runs.folder import RunFolder
 
 SHORT = "--algo overlap --NIID --lr 0.1 --bs 128 --cp 2 --alpha 0.6 -p --name demo --size 4 --backend gloo --epoch 10"  # noqa: E501
 
@@ -169,7 +169,7 @@ def test_ranks_share_gpus_only_with_those_that_see_the_same_ones():
 def test_gloo_takes_the_interface_towards_the_other_machines():
     script = """
 import os, subprocess
-from fedsim.runtime.environment import route_gloo
+from fedsim.process.environment import route_gloo
 for step in ("link add near type veth peer name far", "addr add 192.0.2.1/24 dev near", "link set near up"):
     if subprocess.run(["ip", *step.split()]).returncode:
         raise SystemExit(77)

@@ -9,8 +9,8 @@ from isolation import offline
 from running import rows, write_blobs
 
 from fedsim.errors import BadInput
-from fedsim.results import trackers
-from fedsim.results.trackers import Trackers
+from fedsim.runs import trackers
+from fedsim.runs.trackers import Trackers
 from fedsim.settings import groups
 from fedsim.settings.groups import TrackerSettings
 
@@ -18,7 +18,7 @@ from fedsim.settings.groups import TrackerSettings
 TWO_ATTEMPTS = """
 import json, sys
 from pathlib import Path
-from fedsim.results.trackers import Trackers
+from fedsim.runs.trackers import Trackers
 from fedsim.settings.groups import TrackerSettings
 for resumed_from, rounds, base in ((0, (1, 2, 3), 10), (1, (2, 3, 4), 20)):
     settings = TrackerSettings(**{sys.argv[1]: True})

@@ -3,8 +3,8 @@ from functools import partial
 
 import pytest
 
-from fedsim import usercode
 from fedsim.errors import BadInput
+from fedsim.util import usercode
 
 
 @pytest.fixture(autouse=True)

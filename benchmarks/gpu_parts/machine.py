@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import torch
 
-from fedsim.data import synthetic
+from fedsim.data.readers import synthetic
 from gpu_parts.task import GENERATED, Task
 
 _CIFAR_10 = {"train": 50_000, "test": 10_000}

@@ -12,7 +12,7 @@ from fedsim.data.dataset import PAD
 from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.models import catalog
-from fedsim.seeding import stream
+from fedsim.util.seeding import stream
 from peers.job import Job, Log
 
 Batch = tuple[Tensor, Tensor]

@@ -12,11 +12,12 @@ import torch
 from fedsim.check import own_loop, problem
 from fedsim.check.ranks import Ranks
 from fedsim.errors import BadInput, RunFailed
-from fedsim.results.run import Run
-from fedsim.runtime import machine
-from fedsim.runtime.job import set_up
-from fedsim.runtime.launch import launch
-from fedsim.runtime.placement import Share
+from fedsim.experiment.experiment import build_experiment
+from fedsim.experiment.placement import Share
+from fedsim.launch.launch import launch
+from fedsim.orders import order_of
+from fedsim.process import machine
+from fedsim.runs.run import Run
 from fedsim.settings.run import resolve
 from fedsim.settings.stages import StageSettings
 
@@ -70,9 +71,9 @@ class Contract:
         }
         self._long = common | {"tau": 4, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
         settings = resolve(self._long)
-        cohort = CLIENTS if settings.algorithm.overlap else CLIENTS - 1
+        cohort = CLIENTS if order_of(settings.algorithm).keeps_model else CLIENTS - 1
         self._short = common | {"local_epochs": 1, "rounds": _ROUNDS, "cohort": cohort}
-        self._experiment = set_up(settings, scratch)
+        self._experiment = build_experiment(settings, scratch)
 
     def verdicts(self) -> Iterator[Verdict]:
         """One for each promise, as it is found. If the algorithm does not run, that is the only one."""

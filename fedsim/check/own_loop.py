@@ -8,10 +8,10 @@ from torch import nn
 
 from fedsim import optim
 from fedsim.algorithm import Algorithm
+from fedsim.experiment.batches import Batches
+from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
-from fedsim.runtime.job import Experiment
 from fedsim.settings.groups import OptimizerSettings
-from fedsim.training.batches import LABEL, SAMPLE, Batches
 
 
 def train(experiment: Experiment, rank: int) -> dict[str, Any]:
@@ -32,14 +32,15 @@ def train(experiment: Experiment, rank: int) -> dict[str, Any]:
     )
 
     inputs = torch.tensor(dataset.train.inputs(), dtype=next(model.parameters()).dtype)
-    batches = Batches(plan, experiment.members, dataset.train.labels)
+    labels = torch.tensor(dataset.train.labels)
+    batches = Batches(plan, experiment.members)
     this_client = np.array([rank])
-    for number in range(plan.rounds):
-        draws = torch.from_numpy(batches.draws(number, this_client, int(plan.batch[rank])))[:, 0]
-        rates = plan.rates(number, plan.steps[this_client])[:, 0].tolist()
-        for draw, rate in zip(draws, rates, strict=True):
+    for round_index in range(plan.rounds):
+        draws = batches.draws(round_index, this_client, int(plan.batch[rank]))
+        rates = plan.rates(round_index, plan.steps[this_client])[:, 0].tolist()
+        for samples, rate in zip(torch.from_numpy(draws.sample[:, 0]), rates, strict=True):
             optimizer.param_groups[0]["lr"] = rate
-            nn.functional.cross_entropy(model(inputs[draw[:, SAMPLE]]), draw[:, LABEL]).backward()
+            nn.functional.cross_entropy(model(inputs[samples]), labels[samples]).backward()
             optimizer.step()
             optimizer.zero_grad()
             optimizer.average()

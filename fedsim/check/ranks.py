@@ -15,11 +15,11 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from fedsim import usercode
 from fedsim.errors import RunFailed
-from fedsim.runtime import children
-from fedsim.runtime.launch import scratch_folder
-from fedsim.runtime.worker import keep_to_loopback
+from fedsim.launch.launch import scratch_folder
+from fedsim.process import children
+from fedsim.util import usercode
+from fedsim.process.environment import keep_to_loopback
 
 _PATIENCE = 300.0
 
@@ -82,7 +82,7 @@ class Ranks:
         return [answers[rank] for rank in range(self.size)]
 
 
-def _serve(rank: int, size: int, scratch: Path, pulse: object, send: Callable[[Any], None]) -> str:
+def _serve(rank: int, size: int, scratch: Path, heartbeat: object, send: Callable[[Any], None]) -> str:
     """Run each function that appears in the store, and send its result. Returns only with an error."""
     keep_to_loopback()
     torch.set_num_threads(1)

@@ -5,11 +5,11 @@ from contextlib import closing
 
 from fedsim.cli.parser import read_flags
 from fedsim.errors import require
-from fedsim.fields import flag
-from fedsim.runtime import children
-from fedsim.runtime.launch import scratch_folder
+from fedsim.launch.launch import scratch_folder
+from fedsim.process import children
 from fedsim.settings.run import TYPES, resolve
 from fedsim.settings.sources import spell_out
+from fedsim.util.fields import flag
 
 _OPEN = ("optimizer", "lr", "momentum", "nesterov", "weight_decay", "keep_momentum", "weighting", "seed")
 """The check chooses every other setting."""

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from fedsim.cli import flags
 from fedsim.cli.parser import read_options, wants_help
 from fedsim.errors import BadInput, require
-from fedsim.fields import Typed, convert, flag, types_of
-from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
+from fedsim.util.fields import CliText, convert, flag, types_of
+from fedsim.util.names import choose
 
 if TYPE_CHECKING:
-    from fedsim.results.curves import View
-    from fedsim.results.grouping import Comparison
-    from fedsim.results.table import Table
+    from fedsim.compare.grouping import Comparison
+    from fedsim.compare.plots.curves import View
+    from fedsim.compare.table import Table
 
 AXES = {"epoch": "epoch", "round": "round", "bytes": "bytes", "time": "sim_s", "wall": "wall_s"}
 _OTHER_SPELLINGS = {
@@ -73,10 +73,10 @@ def main(argv: list[str]) -> int:
     changes = _network_changes(given)
     args = Options(**given)
     # numpy and matplotlib load only from here on, so that --help is instant.
-    from fedsim.results import grouping, picking, records, retime
-    from fedsim.results.formats import FORMATS
-    from fedsim.results.table import Table
-    from fedsim.results.text import printable
+    from fedsim.compare import grouping, picking, records, retime
+    from fedsim.compare.formats import FORMATS
+    from fedsim.compare.table import Table
+    from fedsim.compare.text import printable
 
     form = choose("format", _respell(args.format), FORMATS)
     target = _target(args.target)
@@ -122,7 +122,7 @@ def _respell(name: str) -> str:
 def _target(text: str | None) -> float | None:
     if text is None:
         return None
-    target = convert("target", float, Typed(text.removesuffix("%")))
+    target = convert("target", float, CliText(text.removesuffix("%")))
     require(
         (0 if text.endswith("%") else 1) < target <= 100,
         f"--target is an accuracy in percent, such as 70, not {text}",
@@ -141,7 +141,7 @@ def _view(
     args: Options, comparison: Comparison, target: float | None, timed: bool, notes: list[str]
 ) -> View | None:
     """What to draw, or None if no run has been evaluated yet."""
-    from fedsim.results import curves, figures, panels
+    from fedsim.compare.plots import curves, figures, panels
 
     if args.plot:
         figures.check_suffix(_path(args.plot))
@@ -181,7 +181,7 @@ def _draw(
     args: Options, paths: list[str], table: Table, view: View, notes: list[str], by_default: bool
 ) -> list[str]:
     """Write the plot and the report, and return what to say of them."""
-    from fedsim.results import curves, figures
+    from fedsim.compare.plots import curves, figures
 
     said = []
     if args.plot or by_default:
@@ -197,7 +197,7 @@ def _draw(
                 raise
             said.append(f"note: {error}; name another file with --plot")
     if args.report:
-        from fedsim.results import report
+        from fedsim.compare.plots import report
 
         with figures.writing(_path(args.report)) as temporary:
             temporary.write_text(report.render(table, view, notes), encoding="utf-8", errors="replace")

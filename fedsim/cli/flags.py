@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
 
-from fedsim.fields import flag, help_of, types_of
+from fedsim.util.fields import flag, help_of, types_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 _WIDTH = 108

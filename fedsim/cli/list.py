@@ -8,9 +8,9 @@ from fedsim.cli.parser import read_options, wants_help
 from fedsim.data.settings import DATASETS, PARTITIONS
 from fedsim.errors import BadInput
 from fedsim.models.catalog import MODELS
-from fedsim.names import choose
 from fedsim.settings import algorithms
 from fedsim.settings.sources import shipped_configs
+from fedsim.util.names import choose
 
 
 def main(argv: list[str]) -> int:

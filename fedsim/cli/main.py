@@ -5,9 +5,9 @@ import signal
 import sys
 
 import fedsim
-from fedsim.complaints import complain, discard_output
 from fedsim.errors import BadInput, RunFailed, require
-from fedsim.names import choose
+from fedsim.util.names import choose
+from fedsim.util.terminal import complain, discard_output
 
 COMMANDS = {
     "run": "simulate one algorithm",

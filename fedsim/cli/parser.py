@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from fedsim.errors import BadInput, require
-from fedsim.fields import Typed, convert, flag
-from fedsim.names import choose
 from fedsim.settings.layers import without_no
 from fedsim.settings.sources import Values, key_of
+from fedsim.util.fields import CliText, convert, flag
+from fedsim.util.names import choose
 
 # These take NAME:NUMBER, which people type with a space.
 _WITH_NUMBER = ("partition", "compress", "aggregate")
@@ -20,7 +20,7 @@ _WITH_NUMBER = ("partition", "compress", "aggregate")
 
 class _Flag(NamedTuple):
     key: str
-    words: list[Typed]
+    words: list[CliText]
     """All that follows it, up to the next flag."""
 
 
@@ -48,7 +48,7 @@ def read_flags(argv: list[str]) -> Values:
         if len(words) == 1:
             values[key] = words[0]
         elif key == "schedule":
-            values[key] = Typed(" ".join(words))
+            values[key] = CliText(" ".join(words))
         elif key in _WITH_NUMBER and len(words) == 2 and words[1][:1].isdigit():
             raise BadInput(f"{flag(key)} takes one value; did you mean {':'.join(words)}?")
         else:
@@ -97,9 +97,9 @@ def _split(argv: list[str]) -> tuple[list[str], list[_Flag]]:
             return arguments + argv[position + 1 :], flags
         if _is_flag(word):
             name, equals, value = word.partition("=")
-            flags.append(_Flag(key_of(name), [Typed(value)] if equals else []))
+            flags.append(_Flag(key_of(name), [CliText(value)] if equals else []))
         elif flags:
-            flags[-1].words.append(Typed(word))
+            flags[-1].words.append(CliText(word))
         else:
             arguments.append(word)
     return arguments, flags

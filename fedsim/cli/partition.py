@@ -7,10 +7,10 @@ import numpy as np
 from fedsim.cli import flags
 from fedsim.cli.parser import read_flags
 from fedsim.data.settings import DataSettings
-from fedsim.fields import convert
-from fedsim.runtime.job import set_up
-from fedsim.runtime.launch import scratch_folder
+from fedsim.experiment.experiment import build_experiment
+from fedsim.launch.launch import scratch_folder
 from fedsim.settings.run import resolve
+from fedsim.util.fields import convert
 
 _USAGE = """usage: fedsim partition [FLAGS]
 
@@ -29,11 +29,11 @@ def main(argv: list[str]) -> int:
         return 0
     picture = Path(convert("out", str, given.pop("out", "partition.png"))).expanduser()
     settings = resolve(given)
-    from fedsim.results import figures  # matplotlib is slow to load, and --help does without it
+    from fedsim.compare.plots import figures  # matplotlib is slow to load, and --help does without it
 
     figures.check_suffix(picture)
     with scratch_folder() as scratch:
-        experiment = set_up(settings, scratch)
+        experiment = build_experiment(settings, scratch)
     counts = experiment.class_counts
     sizes = experiment.plan.sizes
     print(

@@ -1,11 +1,12 @@
 """`fedsim run`."""
 
-from fedsim import api, usercode
+from fedsim import api
 from fedsim.cli import flags
 from fedsim.cli.parser import read_flags, wants_help
-from fedsim.complaints import complain
 from fedsim.settings import algorithms
 from fedsim.settings.run import DEFAULT_ALGORITHM, GROUPS
+from fedsim.util import usercode
+from fedsim.util.terminal import complain
 
 _STATUS = {"done": 0, "diverged": 1, "failed": 1, "interrupted": 130}
 _USAGE = """usage: fedsim run [FLAGS]        (or: python run_sim.py [FLAGS])

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
-from fedsim import pinning
 from fedsim.cli import compare, flags
 from fedsim.cli.parser import read_lists, wants_help
-from fedsim.complaints import complain, discard_output
 from fedsim.errors import BadInput, require
-from fedsim.fields import convert, flag, positive, types_of
-from fedsim.results.folder import RunFolder, check_name
-from fedsim.results.run import Run
-from fedsim.runtime.launch import stopped_by_signals
-from fedsim.runtime.pulse import handling_signals
+from fedsim.launch.launch import stopped_by_signals
+from fedsim.process.heartbeat import handling_signals
+from fedsim.runs.folder import RunFolder, check_name
+from fedsim.runs.run import Run
 from fedsim.settings.layers import merge, without_no
 from fedsim.settings.sources import Values, key_of, read_config
 from fedsim.sweep import grid, pool, preflight
 from fedsim.sweep.folder import Entry, SweepFolder
+from fedsim.util import pinning
+from fedsim.util.fields import convert, flag, positive, types_of
+from fedsim.util.terminal import complain, discard_output
 
 _USAGE = """usage: fedsim sweep [FLAGS]
 
@@ -116,8 +116,8 @@ def _sweep(settings: SweepSettings, points: list[grid.Point]) -> int:
         entries = folder.plan(points)
         _show_plan(settings, entries)
         due = [entry for entry in entries if entry.due]
-        findings = preflight.try_all([entry.point for entry in due]) if due else []
-    jobs = min(settings.jobs or pool.side_by_side(points, findings), len(points))
+        preflights = preflight.try_all([entry.point for entry in due]) if due else []
+    jobs = min(settings.jobs or pool.side_by_side(points, preflights), len(points))
     if due:
         settings.say(f"Checked. {len(due)} to run, {min(jobs, len(due))} at a time.")
     if settings.dry_run:

@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedsim.data import store
-from fedsim.data.arrays import Arrays, note
 from fedsim.data.dataset import Dataset
+from fedsim.data.readers.arrays import Arrays, note
 
 FOLDER = "fedsim-cache"
 # Raise this when the stored form, or what a name stands for, changes.

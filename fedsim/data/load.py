@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim import usercode
-from fedsim.data import downloads, npz, store, subsets, synthetic
-from fedsim.data.arrays import Arrays, Samples, number_owners
+from fedsim.data import store, subsets
 from fedsim.data.cache import cached
 from fedsim.data.dataset import PAD, Dataset
+from fedsim.data.readers import downloads, npz, synthetic
+from fedsim.data.readers.arrays import Arrays, Samples, number_owners
 from fedsim.data.settings import DATASETS, DataSettings
 from fedsim.errors import BadInput, require
+from fedsim.util import usercode
 
 AUGMENTED = ("cifar10", "cifar100")
 
@@ -68,12 +69,12 @@ def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
 def _read_own(spec: str) -> Arrays:
     # These readers import torch and Pillow, which the other sources do without.
     if usercode.is_reference(spec):
-        from fedsim.data import functions
+        from fedsim.data.readers import functions
 
         return functions.read(spec)
     require(os.path.exists(spec), f"no such data file or folder: {spec}")
     if os.path.isdir(spec):
-        from fedsim.data import folders
+        from fedsim.data.readers import folders
 
         return folders.read(Path(spec))
     return npz.read(Path(spec))

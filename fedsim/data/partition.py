@@ -10,7 +10,7 @@ from fedsim.data.dataset import Split
 from fedsim.data.settings import parse_partition
 from fedsim.data.subsets import rank_in_group, shuffled_by, sorted_by
 from fedsim.errors import BadInput, require
-from fedsim.seeding import stream
+from fedsim.util.seeding import stream
 
 
 def split(spec: str, train: Split, classes: int, clients: int | None, seed: int) -> list[np.ndarray]:

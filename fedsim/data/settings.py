@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsim import usercode
 from fedsim.errors import require
-from fedsim.fields import positive
-from fedsim.names import choose, choose_with_number, fold
+from fedsim.util import usercode
+from fedsim.util.fields import positive
+from fedsim.util.names import choose, choose_with_number, normalise_name
 
 DATASETS = {
     "cifar10": "50,000 colour images of 32×32 in 10 classes",
@@ -83,7 +83,7 @@ class DataSettings:
 def parse_partition(spec: str) -> tuple[str, float]:
     """Check `kind:number` and split it. The number is 0 for a kind that takes none."""
     require(
-        fold(spec.partition(":")[0]) != "noniid",
+        normalise_name(spec.partition(":")[0]) != "noniid",
         "say which non-IID partition, as in --partition dirichlet:0.5",
     )
     kind, number = choose_with_number("partition", spec, _DEFAULT_NUMBERS)
@@ -104,7 +104,7 @@ def _spell_dataset(spec: Any) -> Any:
     if usercode.is_reference(spec):
         return usercode.describe(spec)
     # A built-in's name wins over a folder of that name, which ./ selects.
-    built_in = fold(spec) in map(fold, DATASETS)
+    built_in = normalise_name(spec) in map(normalise_name, DATASETS)
     if not built_in and (os.sep in spec or "." in spec or os.path.exists(spec)):
         return _absolute(spec)
     return choose("data set", spec, DATASETS)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.arrays import Arrays, Samples
 from fedsim.data.dataset import Dataset, Split
-from fedsim.files import replacing
+from fedsim.data.readers.arrays import Arrays, Samples
+from fedsim.util.files import replacing
 
 MANIFEST = "manifest.json"
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedsim.errors import require
-from fedsim.seeding import stream
+from fedsim.util.seeding import stream
 
 
 def pick(labels: np.ndarray, count: int, purpose: str) -> np.ndarray:

@@ -10,8 +10,8 @@ from fedsim.doctor import advice, probes, surroundings, training
 from fedsim.doctor.advice import Finding
 from fedsim.doctor.isolation import Answer, ask, variables
 from fedsim.errors import RunFailed
-from fedsim.runtime import children
-from fedsim.runtime.launch import scratch_folder
+from fedsim.launch.launch import scratch_folder
+from fedsim.process import children
 
 SLOW_CHECK = 3
 """Importing torch and training get so many times the limit, as they load large libraries from disk."""

@@ -10,8 +10,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fedsim.runtime.children import Child, Result
-from fedsim.runtime.launch import scratch_folder
+from fedsim.launch.launch import scratch_folder
+from fedsim.process.children import Child, Result
 
 Announce: TypeAlias = Callable[[str], None]
 Probe: TypeAlias = Callable[[Announce, Path], Any]
@@ -114,7 +114,7 @@ def _listen(children: list[Child], answers: list[Answer], as_group: bool) -> Non
                 del running[pipe]
 
 
-def _run(probe: Probe, log: Path, pulse: object, send: Announce) -> tuple[Any, str | None]:
+def _run(probe: Probe, log: Path, heartbeat: object, send: Announce) -> tuple[Any, str | None]:
     """The probe's value, or else its error."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)

@@ -108,7 +108,7 @@ def sum_in_group(backend: str, devices: list[str], rank: int, announce: Announce
     import torch
     import torch.distributed as dist
 
-    from fedsim.runtime.worker import keep_to_loopback
+    from fedsim.process.environment import keep_to_loopback
 
     announce("forming the group")
     size = len(devices)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import fedsim
 from fedsim.doctor.advice import spell
-from fedsim.runtime import machine
+from fedsim.process import machine
 
 _PREFIXES = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "CUDNN_")
 # Named one by one, since other variables that start with NVIDIA_ hold keys to its services.

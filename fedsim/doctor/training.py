@@ -11,10 +11,10 @@ import numpy as np
 
 from fedsim.doctor.isolation import Announce, Overdue, ask, time_limit
 from fedsim.errors import BadInput, RunFailed
-from fedsim.results.run import Run
-from fedsim.runtime import machine
-from fedsim.runtime.launch import launch
-from fedsim.runtime.placement import Share
+from fedsim.experiment.placement import Share
+from fedsim.launch.launch import launch
+from fedsim.process import machine
+from fedsim.runs.run import Run
 
 ROUNDS = 3
 MOST_ERROR = 0.02

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim import pinning, usercode
 from fedsim.errors import require
 from fedsim.identity import syntax
 from fedsim.identity.files import Files
 from fedsim.identity.objects import Objects, home_of
-from fedsim.names import fold
+from fedsim.util import pinning, usercode
+from fedsim.util.names import normalise_name
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def read_code(specs: Mapping[str, Any]) -> Code:
     for key, spec in specs.items():
         if not usercode.is_reference(spec):
             continue
-        with usercode.blamed(f"cannot read the code of {usercode.describe(spec)}"):
+        with usercode.user_errors(f"cannot read the code of {usercode.describe(spec)}"):
             if isinstance(spec, str):
                 files, root = _trace_place(spec)
             else:
@@ -54,7 +54,7 @@ def _trace_object(value: Any, variables: bool) -> tuple[Files, str]:
     files = Files()
     digest = Objects(files, variables).digest(value)
     # What is imported by name has the digest of its place, by which config.toml names it.
-    return files, fold(value.__qualname__) if home_of(value) else digest
+    return files, normalise_name(value.__qualname__) if home_of(value) else digest
 
 
 def _trace_place(spec: str) -> tuple[Files, str]:
@@ -67,8 +67,12 @@ def _trace_place(spec: str) -> tuple[Files, str]:
         usercode.load(spec)
     # As in `usercode.load`, a name may be typed in another case.
     bound = {syntax.bound_name(each) for path in files.texts for each in files.statements(path)}
-    names = [typed] if typed in bound else [name for name in bound if name and fold(name) == fold(typed)]
-    return _files_for(source, names or [syntax.EVERYTHING]), fold(typed)
+    names = (
+        [typed]
+        if typed in bound
+        else [name for name in bound if name and normalise_name(name) == normalise_name(typed)]
+    )
+    return _files_for(source, names or [syntax.EVERYTHING]), normalise_name(typed)
 
 
 def _files_for(source: str, names: list[str]) -> Files:

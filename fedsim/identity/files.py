@@ -9,9 +9,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from fedsim import usercode
 from fedsim.identity import built_in, syntax
 from fedsim.identity.syntax import EVERYTHING
+from fedsim.util import usercode
 
 
 class Files:

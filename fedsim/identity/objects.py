@@ -17,9 +17,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from fedsim import usercode
 from fedsim.identity.files import Files
 from fedsim.identity.syntax import EVERYTHING, digest
+from fedsim.util import usercode
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # Python keeps these in a class for its own use, and adds some of them only when they are first asked for.

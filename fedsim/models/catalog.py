@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fedsim import usercode
 from fedsim.errors import require
 from fedsim.models.synchronised import refuse_synchronised
-from fedsim.names import choose, fold
+from fedsim.util import usercode
+from fedsim.util.names import choose, normalise_name
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,13 +38,13 @@ def resolve(spec: Any) -> Any:
         return spec
     if usercode.is_reference(spec):
         return usercode.describe(spec)
-    return _SHORT.get(fold(spec)) or choose("model", spec, MODELS)
+    return _SHORT.get(normalise_name(spec)) or choose("model", spec, MODELS)
 
 
 def build(spec: Any, input_shape: tuple[int, ...], classes: int, seed: int) -> "nn.Module":
     """The model with its initial weights, which depend on `seed` alone."""
     from fedsim.models import own
-    from fedsim.seeding import derive, seeded
+    from fedsim.util.seeding import derive, seeded
 
     spec = resolve(spec)
     if usercode.is_reference(spec):

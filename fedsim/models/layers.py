@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from fedsim.data.arrays import channels_last
+from fedsim.data.readers.arrays import channels_last
 
 Shape = tuple[int, ...]
 Norm = Callable[[int], nn.Module]

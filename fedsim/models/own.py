@@ -6,11 +6,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from fedsim import usercode
 from fedsim.errors import BadInput, require
 from fedsim.models import signature
 from fedsim.models.synchronised import refuse_synchronised
-from fedsim.seeding import derive, seeded
+from fedsim.util import usercode
+from fedsim.util.seeding import derive, seeded
 
 
 def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
@@ -31,7 +31,7 @@ def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Modu
     for call in calls:
         with seeded(derive(seed, "model")):
             try:
-                with usercode.blamed(f"cannot build the model with {name}{call}"):
+                with usercode.user_errors(f"cannot build the model with {name}{call}"):
                     model = function(*call.args, **call.keywords)
             except BadInput as error:
                 failures.append(error)
@@ -45,7 +45,7 @@ def _finish(name: str, model: Any, shape: tuple[int, ...]) -> nn.Module:
         raise BadInput(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
     refuse_synchronised(model)
     if _has_lazy_layers(model):
-        with usercode.blamed(f"cannot size the lazy layers of {name}"):
+        with usercode.user_errors(f"cannot size the lazy layers of {name}"):
             _size_lazy_layers(model, shape)
         require(
             not _has_lazy_layers(model),

@@ -9,13 +9,13 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from fedsim.data.arrays import channels_last
+from fedsim.data.readers.arrays import channels_last
 from fedsim.errors import BadInput, require
-from fedsim.names import fold
+from fedsim.util.names import normalise_name
 
 
 def _names(text: str) -> frozenset[str]:
-    return frozenset(map(fold, text.split()))
+    return frozenset(map(normalise_name, text.split()))
 
 
 # Where a role has two sets of names, the second counts only if no parameter has a name from the first.
@@ -125,7 +125,9 @@ def _parameters(function: Callable[..., Any]) -> list[Parameter]:
 
 
 def _role_of(name: str) -> str | None:
-    return next((role for role, tiers in _ROLES.items() if any(fold(name) in tier for tier in tiers)), None)
+    return next(
+        (role for role, tiers in _ROLES.items() if any(normalise_name(name) in tier for tier in tiers)), None
+    )
 
 
 def _roles(parameters: list[Parameter]) -> dict[str, str]:
@@ -133,7 +135,9 @@ def _roles(parameters: list[Parameter]) -> dict[str, str]:
     roles: dict[str, str] = {}
     for role, tiers in _ROLES.items():
         for tier in tiers:
-            names = [each.name for each in parameters if fold(each.name) in tier and _suits(each, role)]
+            names = [
+                each.name for each in parameters if normalise_name(each.name) in tier and _suits(each, role)
+            ]
             roles |= dict.fromkeys(names, role)
             if names:
                 break
@@ -145,7 +149,7 @@ def _suits(parameter: Parameter, role: str) -> bool:
     if _is_required(parameter) or parameter.default is None:
         return True
     if role == "channels":
-        return parameter.default in (1, 3) or fold(parameter.name) in _ROLES["channels"][0]
+        return parameter.default in (1, 3) or normalise_name(parameter.name) in _ROLES["channels"][0]
     if role == "classes":
         return type(parameter.default) is int and not _has_word(parameter.name, _SETTINGS)
     return True

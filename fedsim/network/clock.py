@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fedsim.network.settings import NetworkSettings
-from fedsim.seeding import stream
+from fedsim.util.seeding import stream
 
 Mode = Literal["blocking", "overlapped", "lockstep"]
 

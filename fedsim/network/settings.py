@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from fedsim.errors import BadInput, require
-from fedsim.fields import at_least, flag, positive
-from fedsim.names import choose
+from fedsim.util.fields import at_least, flag, positive
+from fedsim.util.names import choose
 
 PRESETS = {"datacentre": "10Gbps,0.1ms", "wan": "100Mbps,20ms", "mobile": "10Mbps,50ms"}
 MAX_SPREAD = 10

@@ -3,20 +3,25 @@
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from fedsim.algorithm import Algorithm, Message
-from fedsim.collectives import Channel
-from fedsim.hooks import Hooks, blank_clients
-from fedsim.optim.exchange import Exchange, MessageLayout
-from fedsim.training.layout import KINDS, STATISTICS, Layout, Rows, cloned, shift
+from fedsim.algorithm import Algorithm, Clients, Message
+from fedsim.exchange.collectives import Channel
+from fedsim.exchange.message import MessageLayout
+from fedsim.optim.exchange import Exchange
+from fedsim.orders import order_of
+from fedsim.state.hooks import Hooks, blank_clients
+from fedsim.state.layout import KINDS, STATISTICS, Layout, add_flat_
+from fedsim.state.server import ServerState
+from fedsim.util.tensors import Rows, cloned, copy_rows
 
 _WEIGHTS = ("weights",)
 _RATE = "fedsim/rate"
 
 
 class Client:
-    """Runs an algorithm's hooks on one module.
+    """Runs an algorithm's hooks on one module. It is an `orders.Worker` whose one wave is this rank.
 
     Hooks work on flat rows, so the module's tensors are read into a row before them and written back after.
     Every rank advances its own copy of the server with the same mean, which keeps the copies equal.
@@ -24,46 +29,51 @@ class Client:
 
     def __init__(self, model: nn.Module, algorithm: Algorithm, samples: int, seed: int) -> None:
         self._algorithm = algorithm
-        self._seed = seed
-        self._channel = Channel()
+        self._order = order_of(algorithm)()
+        self._channel = Channel(dist.get_rank(), dist.get_world_size())
         for tensor in (*model.parameters(), *model.buffers()):
             self._channel.broadcast(tensor.detach())
 
         self.layout = Layout(model, algorithm.personal)
         self.exchange = Exchange(self._channel, samples, self.layout.device)
+        # Clients that keep their own models keep their own statistics too.
+        averages_statistics = not self._order.keeps_model
+        self.server = ServerState(self.layout, algorithm, self._channel.size, seed, averages_statistics)
         self._local = self.layout.read()
-        self._global = self.layout.read()
         self._local_parts = self.layout.parts(self._local)
-        self._global_parts = self.layout.parts(self._global)
         self._grad = torch.zeros_like(self._local["weights"])
         self._row = blank_clients(self._local_parts["weights"])
         self._row.grad = self._grad[:, : self._row.x.shape[1]]
-        # Clients that keep their own models keep their own statistics too.
-        self._averaged = [kind for kind in STATISTICS if kind in self._global_parts and not algorithm.overlap]
+        shapes = {**self.server.hook_facts.shapes, _RATE: torch.Size()}
+        self._messages = MessageLayout(shapes, self.server.statistics)
+        self._sent: Tensor | None = None
         self._statistics_outdated = False
+        self.round_index = 0
+        self._start_from_server()
 
-        self._init_algorithm()
-        self.traffic = self.hooks.rehearse()
-        self._messages = MessageLayout({**self.traffic.shapes, _RATE: torch.Size()}, self.layout.dtype)
+    @property
+    def hooks(self) -> Hooks:
+        return self.server.hooks
 
     def restart(self) -> None:
         """Start the algorithm anew from the weights that the module holds now."""
-        self.layout.read(self._global, _WEIGHTS)
-        self.exchange.restart(self._global_parts["weights"])
+        self.layout.read(self.server.model, _WEIGHTS)
+        self.exchange.restart(self.server.shared["weights"])
         # The server's statistics must stay equal on all ranks, so they catch up only with the next mean.
         self._statistics_outdated = True
-        self._init_algorithm()
+        self.server.start_algorithm()
+        self._start_from_server()
 
-    def _init_algorithm(self) -> None:
-        self.hooks = Hooks(self._algorithm, self._global_parts["weights"][0], self._channel.size, self._seed)
+    def _start_from_server(self) -> None:
+        """The algorithm's `init` may have changed the server's weights."""
         self._row.state = self.hooks.initial
         self.layout.read(self._local)
-        self._download(_WEIGHTS)
+        self._row.x.copy_(self.server.shared["weights"])
         self.layout.write(self._local, _WEIGHTS)
 
     def begin_round(self, number: int, epoch: float, rate: float) -> None:
         server = self.hooks.server
-        server.round = number
+        server.round = self.round_index = number
         server.epoch = epoch
         server.lr = rate
         server.cohort = self._channel.size
@@ -94,62 +104,74 @@ class Client:
                 weight.grad = weight.grad.to_dense().copy_(slot.view(self._grad)[0])
 
     def end_round(self, mean_rate: float, latest_rate: float, reach: float) -> None:
-        """The boundary of a blocking or an overlapped round."""
+        """The boundary between this round's steps and the next one's."""
         self.layout.read(self._local)
         self._row.lr.fill_(latest_rate)
         self._row.reach.fill_(reach)
-        if self._algorithm.overlap:
-            self._update()
-            self._send(mean_rate)
-        else:
-            self._send(mean_rate)
-            self._update()
-            self._download(KINDS)
+        self.hooks.server.lr = mean_rate
+        self._order.play(self)
+        self.round_index += 1
+        self._order.receive(self, self._row)
         self.layout.write(self._local)
 
-    def _send(self, rate: float) -> None:
-        self.hooks.server.lr = rate
-        message = self.hooks.send(self._row)
-        # The rate travels too. It differs where a rank has skipped steps, and all servers must agree.
-        self._upload(self._messages, message | {_RATE: self._grad.new_tensor(rate)})
+    def trained_waves(self) -> Iterable[Clients]:
+        """The user's loop has taken the steps already."""
+        return [self._row]
 
-    def _update(self) -> None:
-        mean = self._receive(self._messages)
+    def waves(self) -> Iterable[Clients]:
+        return [self._row]
+
+    def download(self, wave: Clients) -> None:
+        copy_rows(self.server.download().model, into=self._local_parts)
+
+    def keep(self, wave: Clients) -> None:
+        """A rank's one client never leaves its row."""
+
+    def send(self, wave: Clients) -> None:
+        # The rate travels too. It differs where a rank has skipped steps, and all servers must agree.
+        rate = self._grad.new_tensor(self.hooks.server.lr)
+        self._sent = self._messages.pack(
+            self.hooks.send(wave) | {_RATE: rate}, self._local_parts, self.layout.dtype
+        )
+
+    def commit(self) -> None:
+        """A round in the user's own loop cannot be called off."""
+
+    def start_mean(self) -> None:
+        assert self._sent is not None
+        self.exchange.start(self._sent)
+        self._sent = None
+
+    def update(self) -> None:
+        mean = self._take_mean(self._messages)
         if mean:
-            self.hooks.server.lr = float(mean.pop(_RATE))
-            self.hooks.update(mean)
+            rate = float(mean.pop(_RATE))
+            with self.hooks.same_draws("update"):
+                self.hooks.update(mean, rate)
 
     def mean_in_lockstep(self, message: Message) -> Message:
         """Average `message`, and with it the module's statistics."""
-        messages = MessageLayout({name: value.shape for name, value in message.items()}, self.layout.dtype)
+        messages = MessageLayout(
+            {name: value.shape for name, value in message.items()}, self.server.statistics
+        )
         self.layout.read(self._local, STATISTICS)
-        self._upload(messages, message)
-        mean = self._receive(messages)
-        self._download(STATISTICS)
+        self.exchange.start(messages.pack(message, self._local_parts, self.layout.dtype))
+        mean = self._take_mean(messages)
+        copy_rows(self.server.statistics, into=self._local_parts)
         self.layout.write(self._local, STATISTICS)
         return mean
 
     def share_weights(self) -> None:
         """After a step in lockstep, the module's weights are the server's."""
-        self.layout.read(self._global, _WEIGHTS)
+        self.layout.read(self.server.model, _WEIGHTS)
 
-    def _upload(self, messages: MessageLayout, message: Message) -> None:
-        changes = [self._local_parts[kind] - self._global_parts[kind] for kind in self._averaged]
-        self.exchange.start(messages.pack(message, changes))
-
-    def _receive(self, messages: MessageLayout) -> Message:
-        """Move the server's statistics by their mean change, and return the mean message, if one was sent."""
+    def _take_mean(self, messages: MessageLayout) -> Message:
+        """It is empty if none was started."""
         flat = self.exchange.take()
         if flat is None:
             return {}
-        mean, changes = messages.unpack(flat)
-        shift([self._global_parts[kind] for kind in self._averaged], changes)
         self._statistics_outdated = False
-        return mean
-
-    def _download(self, kinds: Iterable[str]) -> None:
-        for kind in self._global_parts.keys() & kinds:
-            self._local_parts[kind].copy_(self._global_parts[kind])
+        return messages.unpack(flat)
 
     def global_model(self, own: Rows) -> Rows:
         """The server's model, or the clients' mean under overlap. Personal layers stay as in `own`."""
@@ -158,18 +180,18 @@ class Client:
         for kind, part in self.layout.parts(rows).items():
             if kind not in KINDS:
                 continue
-            servers = self._global_parts[kind]
-            if self._algorithm.overlap:
+            servers = self.server.shared[kind]
+            if self._order.keeps_model:
                 change = (part - servers).to(self.layout.dtype) * self.exchange.share
                 part.copy_(servers)
-                shift([part], self._channel.sum(change.flatten()))
+                add_flat_([part], self._channel.sum(change.flatten()))
             elif kind == "weights" or not self._statistics_outdated:
                 part.copy_(servers)
         return rows
 
     def tensors(self, own: Rows) -> list[Rows]:
         """All that a checkpoint needs beside the mean in flight. `own` is this rank's model."""
-        return [own, self._global, self.hooks.server.state, self._row.state]
+        return [own, self.server.model, self.hooks.server.state, self._row.state]
 
     def resume(self, in_flight: Tensor | None) -> None:
         """Go on from a checkpoint, whose `tensors` have been copied in."""

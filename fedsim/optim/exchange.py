@@ -1,44 +1,20 @@
-"""A message as one flat buffer, and its weighted mean over the ranks."""
+"""The weighted mean of a flat message over the ranks."""
 
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fedsim.algorithm import Message
-from fedsim.collectives import Channel
 from fedsim.errors import require
+from fedsim.exchange.collectives import Channel
 
 _CHECKSUM_BYTES = 4
 # Were Gloo's thread the last to let go of a collective, it would need Python, which may be exiting.
 _abandoned: deque[dist.Work] = deque(maxlen=1)
-
-
-class MessageLayout:
-    """A message's entries one after another, followed by the changes of the model's statistics."""
-
-    def __init__(self, shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> None:
-        self._shapes = shapes
-        self._dtype = dtype
-
-    def pack(self, message: Message, statistics: list[Tensor]) -> Tensor:
-        parts = [message[name] for name in self._shapes] + statistics
-        return torch.cat([part.flatten().to(self._dtype) for part in parts])
-
-    def unpack(self, flat: Tensor) -> tuple[Message, Tensor]:
-        """The entries in their shapes, and the statistics, still flat."""
-        message = {}
-        start = 0
-        for name, shape in self._shapes.items():
-            end = start + shape.numel()
-            message[name] = flat[start:end].view(shape)
-            start = end
-        return message, flat[start:]
 
 
 class Exchange:
@@ -54,7 +30,7 @@ class Exchange:
         """This rank's part in each mean."""
         self._checksum = [0] * _CHECKSUM_BYTES
         self._buffer: Tensor | None = None
-        self._running: list[dist.Work] = []
+        self._running: list[dist.Work | None] = []
         # This also runs when Python exits. A collective that ends during the shutdown aborts the process.
         weakref.finalize(self, _let_finish, self._running)
 
@@ -96,8 +72,8 @@ class Exchange:
         self._checksum = [0] * _CHECKSUM_BYTES
 
 
-def _let_finish(running: list[dist.Work]) -> None:
-    for work in running:
+def _let_finish(running: list[dist.Work | None]) -> None:
+    for work in filter(None, running):
         # Nothing will read this mean, so a peer that has gone already is no failure.
         with suppress(RuntimeError):
             work.wait()

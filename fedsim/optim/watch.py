@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsim.errors import require
 from fedsim.optim.rates import Groups
-from fedsim.training.layout import Layout, Slot
+from fedsim.state.layout import Layout, Slot
 
 _WEIGHTS = ("weights",)
 # Loading or initialising a tensor changes nearly all of its values, and by much. Clamping or masking changes
@@ -30,7 +30,7 @@ class Watch:
         self._weights: dict[str, Tensor] = {slot.names[0]: slot.get() for slot in slots}
         self._forms = {name: _form(weight) for name, weight in self._weights.items()}
         # An embedding with `max_norm` rescales its rows in every forward pass.
-        rescaled = [module for module in layout.model.modules() if getattr(module, "max_norm", None)]
+        rescaled = [module for module in layout.module.modules() if getattr(module, "max_norm", None)]
         ignored = {id(weight) for module in rescaled for weight in module.parameters(recurse=False)}
         shared = [slot for slot in slots if slot.span.start < layout.shared["weights"]]
         self._compared: list[Slot] = [slot for slot in shared if id(slot.get()) not in ignored]
@@ -57,7 +57,7 @@ class Watch:
 
     def check_structure(self, groups: Groups) -> None:
         """Refuse a model or an optimizer whose weights are no longer those that are averaged."""
-        present = dict(self._layout.model.named_parameters(remove_duplicate=False))
+        present = dict(self._layout.module.named_parameters(remove_duplicate=False))
         for name, weight in self._weights.items():
             require(
                 present.get(name) is weight,

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedsim.algorithm import Algorithm
 from fedsim.errors import require
@@ -18,8 +17,9 @@ from fedsim.optim.client import Client
 from fedsim.optim.lockstep import Lockstep
 from fedsim.optim.rates import Groups, Rates
 from fedsim.optim.watch import Watch
+from fedsim.orders import order_of
 from fedsim.settings import algorithms
-from fedsim.training.layout import Rows, shapes_of
+from fedsim.util.tensors import Rows, shapes_of, tree_leaves, tree_map_only
 
 Closure = Callable[[], Any]
 
@@ -73,7 +73,7 @@ class Wrapped(torch.optim.Optimizer):
 
         self._client = Client(model, self.algorithm, samples or 1, seed)
         require(
-            steps_per_epoch or not self._client.traffic.reads_epoch,
+            steps_per_epoch or not self._client.server.hook_facts.reads_epoch,
             f"{type(self.algorithm).__name__} counts epochs; give steps_per_epoch",
         )
         self._lockstep = Lockstep(self._client, optimizer)
@@ -126,7 +126,7 @@ class Wrapped(torch.optim.Optimizer):
 
     def _end_round(self) -> None:
         self._watch.check_structure(self.param_groups)
-        has_memory = self.algorithm.overlap or bool(self._client.hooks.server.state)
+        has_memory = order_of(self.algorithm).keeps_model or bool(self._client.hooks.server.state)
         with self._watch.ending_round(has_memory):
             if not self._in_lockstep:
                 rate = self._rates.end_round(self.param_groups, self._client.layout.dtype)
@@ -254,7 +254,10 @@ def _instance_of(algorithm: Algorithm | type[Algorithm] | str) -> Algorithm:
         algorithm = algorithms.find(algorithm)[1]()
     algorithm.validate(dist.get_world_size())
     require(
-        not (algorithm.overrides("lockstep") and (algorithm.overlap or algorithm.overrides("personal"))),
+        not (
+            algorithm.overrides("lockstep")
+            and (order_of(algorithm).keeps_model or algorithm.overrides("personal"))
+        ),
         f"{type(algorithm).__name__}: clients in lockstep share one model, so they cannot overlap or keep "
         "personal layers",
     )

@@ -7,13 +7,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from fedsim import usercode
 from fedsim.algorithm import Algorithm, collect_fields
 from fedsim.errors import BadInput, require
-from fedsim.fields import types_of
-from fedsim.names import choose, fold
 from fedsim.settings.sources import key_of
 from fedsim.settings.uncalled import refuse_uncalled
+from fedsim.util import usercode
+from fedsim.util.fields import types_of
+from fedsim.util.names import choose, normalise_name
 
 _SHIPPED = Path(__file__).parent.parent / "algorithms"
 
@@ -31,18 +31,18 @@ def find(spec: Any) -> tuple[Any, type[Algorithm]]:
     """Return the spelling of `spec` that works from any folder, and the class that it names."""
     if not usercode.is_reference(spec):
         require(
-            fold(spec) in map(fold, files()) or not os.path.isfile(f"{spec}.py"),
+            normalise_name(spec) in map(normalise_name, files()) or not os.path.isfile(f"{spec}.py"),
             f"unknown algorithm {spec!r}. To use your file, name it in full: {spec}.py",
         )
         name = choose("algorithm", spec, files())
         if files()[name].parent == _SHIPPED:
             _refuse_namesake(name)
-            with usercode.blamed(f"cannot load algorithms/{name}.py"):
+            with usercode.user_errors(f"cannot load algorithms/{name}.py"):
                 module = importlib.import_module(f"fedsim.algorithms.{name}")
             return name, _checked(_class_in(vars(module), name))
         spec = str(files()[name])
     if isinstance(spec, str) and spec.endswith(".py"):
-        with usercode.blamed(f"cannot load {spec}"):
+        with usercode.user_errors(f"cannot load {spec}"):
             module = usercode.load_file(Path(spec))
         spec = f"{spec}:{_class_in(vars(module), Path(spec).stem).__name__}"
     found = usercode.load(spec)
@@ -92,14 +92,14 @@ def _class_in(namespace: dict[str, Any], stem: str) -> type[Algorithm]:
         and issubclass(value, Algorithm)
         and value.__module__ == namespace["__name__"]
     ]
-    named = [value for value in own if fold(value.__name__) == fold(stem)] or own
+    named = [value for value in own if normalise_name(value.__name__) == normalise_name(stem)] or own
     require(named, f"{stem}.py defines no subclass of fedsim.Algorithm")
     require(len(named) == 1, f"{stem}.py defines several algorithms; choose one with {stem}.py:Class")
     return named[0]
 
 
 def _checked(algorithm: type[Algorithm]) -> type[Algorithm]:
-    with usercode.blamed(f"cannot use {algorithm.__name__}"):
+    with usercode.user_errors(f"cannot use {algorithm.__name__}"):
         collect_fields(algorithm)
     _refuse_slips(algorithm)
     return algorithm

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from typing import Literal
 
 from fedsim.errors import BadInput, require
-from fedsim.fields import at_least, at_most, positive
-from fedsim.names import choose
+from fedsim.util.fields import at_least, at_most, positive
+from fedsim.util.names import choose
 
 MAX_CLIENTS = 1_000_000
 MAX_ROUNDS = 10_000_000

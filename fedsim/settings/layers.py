@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedsim.errors import require
-from fedsim.fields import convert, flag
 from fedsim.settings.sources import Values
+from fedsim.util.fields import convert, flag
 
 RIVALS = (("tau", "local_epochs"), ("epochs", "rounds"), ("dp_noise", "dp_epsilon"))
 """Two ways to say one thing, of which a run takes one."""

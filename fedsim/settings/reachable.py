@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from fedsim.algorithm import HOOKS, Algorithm
-from fedsim.fields import types_of
+from fedsim.util.fields import types_of
 
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}

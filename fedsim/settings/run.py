@@ -6,15 +6,13 @@ from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-from fedsim import usercode
 from fedsim.algorithm import Algorithm
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
-from fedsim.fields import convert, flag, types_of
 from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
-from fedsim.names import choose
 from fedsim.network.settings import NetworkSettings
+from fedsim.orders import order_of
 from fedsim.settings import algorithms
 from fedsim.settings.groups import (
     EngineSettings,
@@ -29,6 +27,9 @@ from fedsim.settings.groups import (
 from fedsim.settings.layers import RIVALS, merge, settle_rivals, without_no
 from fedsim.settings.sources import SHORT, SWITCHES, Values, key_of, read_config, spell_out
 from fedsim.settings.stages import StageSettings
+from fedsim.util import usercode
+from fedsim.util.fields import convert, flag, types_of
+from fedsim.util.names import choose
 
 DEFAULT_ALGORITHM = "localsgd"
 GROUPS: dict[str, type] = {
@@ -158,18 +159,18 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
 def check_combination(settings: RunSettings) -> None:
     """Refuse settings that are each fine but cannot go together."""
     name, rounds, optimizer = settings.label, settings.rounds, settings.optimizer
-    with usercode.blamed(name):
+    with usercode.user_errors(name):
         algorithm = settings.algorithm
         if rounds.clients:
             algorithm.validate(rounds.clients)
     if rounds.clients:
         settings.stages.check_sizes(rounds.clients, rounds.cohort or rounds.clients)
     sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))
-    if algorithm.overlap:
+    if order_of(algorithm).keeps_model:
         require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")
     if algorithm.overrides("lockstep"):
         require(
-            not algorithm.overlap and not algorithm.overrides("personal"),
+            not order_of(algorithm).keeps_model and not algorithm.overrides("personal"),
             f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
         )
         require(

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import BadInput, require
-from fedsim.fields import convert, flag
-from fedsim.names import choose
+from fedsim.util.fields import convert, flag
+from fedsim.util.names import choose
 
 Values = dict[str, Any]
 

@@ -6,8 +6,9 @@ from typing import Literal
 
 from fedsim.algorithm import Algorithm
 from fedsim.errors import require
-from fedsim.fields import at_least, positive
-from fedsim.names import choose_with_number
+from fedsim.orders import order_of
+from fedsim.util.fields import at_least, positive
+from fedsim.util.names import choose_with_number
 
 # Each kind with the default of its number; None where it takes none.
 COMPRESSORS = {"bf16": None, "quantize": 8, "topk": 0.01, "lowrank": 4}
@@ -101,7 +102,7 @@ class StageSettings:
         require(not self.robust, "the privacy noise is calibrated to a mean; leave out --aggregate")
         require(weighting == "uniform", "privacy bounds every client's weight alike; use --weighting uniform")
         require(
-            not algorithm.overlap and not algorithm.overrides("personal"),
+            not order_of(algorithm).keeps_model and not algorithm.overrides("personal"),
             f"{name}'s global model is built from weights that stay on the clients, which no noise covers; "
             "use an algorithm whose global model is the server's, such as fedavg",
         )

@@ -16,9 +16,9 @@ from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
 from fedsim.identity.syntax import digest
-from fedsim.results.folder import RunFolder
-from fedsim.results.run import Run
-from fedsim.runtime.launch import scratch_folder
+from fedsim.launch.launch import scratch_folder
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.run import Run
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.settings.sources import Values
 from fedsim.sweep.grid import Point

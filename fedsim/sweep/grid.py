@@ -8,16 +8,16 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from fedsim import usercode
+from fedsim.compare.grouping import show
 from fedsim.errors import BadInput, require
-from fedsim.fields import Typed, flag, types_of
 from fedsim.identity.code import Code
-from fedsim.names import fold
-from fedsim.results.grouping import show
 from fedsim.settings import algorithms
 from fedsim.settings.layers import merge, without_no
 from fedsim.settings.run import DEFAULT_ALGORITHM, TYPES, RunSettings, resolve
 from fedsim.settings.sources import SWITCHES, Values, key_of, spell_out
+from fedsim.util import usercode
+from fedsim.util.fields import CliText, flag, types_of
+from fedsim.util.names import normalise_name
 
 MAX_RUNS = 10_000
 Lists = dict[str, list[Any]]
@@ -54,9 +54,9 @@ class Source:
         for name, value in values.items():
             owner, _, key = name.rpartition(".")
             if isinstance(value, dict):
-                tables.setdefault(fold(name), {}).update(value)
+                tables.setdefault(normalise_name(name), {}).update(value)
             elif owner:
-                tables.setdefault(fold(owner), {})[key] = value
+                tables.setdefault(normalise_name(owner), {})[key] = value
             else:
                 general[key] = value
         for name, table in tables.items():
@@ -70,13 +70,13 @@ class Source:
                 any(name in _names(each) for each in all_algos),
                 f"there are values for {name}, which is not among the sweep's algorithms; add it to --algo",
             )
-        everyones = {key: kind for each in all_algos for key, kind in _own_flags(each).items()}
+        all_gather = {key: kind for each in all_algos for key, kind in _own_flags(each).items()}
         own = _own_flags(algo)
-        kinds = TYPES | everyones | own
+        kinds = TYPES | all_gather | own
         general = {
             key: values
             for key, values in _without_no(self.general, kinds).items()
-            if key in own or key not in everyones
+            if key in own or key not in all_gather
         }
         tables = [_without_no(table, kinds) for name, table in self.tables.items() if name in _names(algo)]
         return [general, *tables]
@@ -158,8 +158,8 @@ def _items(key: str, values: list[Any]) -> list[Any]:
             items += [neighbours] if are_numbers else neighbours
         return items
     for value in values:
-        if isinstance(value, Typed) and key != "network":
-            items += [Typed(part) for part in value.split(",") if part]
+        if isinstance(value, CliText) and key != "network":
+            items += [CliText(part) for part in value.split(",") if part]
         else:
             items.append(value)
     return items
@@ -190,4 +190,4 @@ def _own_flags(algo: str) -> dict[str, Any]:
 def _names(algo: str) -> set[str]:
     """A user's algorithm goes by its class or by its file."""
     place, _, name = usercode.describe(algorithms.find(algo)[0]).rpartition(":")
-    return {fold(name), fold(Path(place).stem)}
+    return {normalise_name(name), normalise_name(Path(place).stem)}

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from queue import SimpleQueue
 
-from fedsim import usercode
 from fedsim.errors import BadInput, RunFailed
-from fedsim.runtime import machine
-from fedsim.runtime.job import Findings
-from fedsim.runtime.launch import launch
-from fedsim.runtime.placement import Share
+from fedsim.experiment.placement import Share
+from fedsim.launch.launch import launch
+from fedsim.process import machine
+from fedsim.process.spec import Preflight
 from fedsim.sweep.folder import Entry, SweepFolder
 from fedsim.sweep.grid import Point
+from fedsim.util import usercode
 
 _PAUSE = 0.2
 """Seconds to wait after finding that another process has a run."""
 
 
-def side_by_side(points: list[Point], findings: list[Findings]) -> int:
+def side_by_side(points: list[Point], preflights: list[Preflight]) -> int:
     """A GPU or a core for each worker. Finished runs count too, so that going on changes no placement."""
-    gpus = [found.hardware["gpus"] for found in findings if found.placement.devices[0] != "cpu"]
+    gpus = [found.hardware["gpus"] for found in preflights if found.placement.devices[0] != "cpu"]
     room = len(gpus[0]) if gpus and isinstance(gpus[0], list) else machine.cores()
     workers = max(point.settings.placement.workers or 1 for point in points)
     return max(1, min(len(points), room // workers))

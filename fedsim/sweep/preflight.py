@@ -5,16 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fedsim.errors import BadInput, RunFailed
-from fedsim.runtime import children, machine, supervise
-from fedsim.runtime.job import Findings, set_up
-from fedsim.runtime.launch import scratch_folder
-from fedsim.runtime.placement import Share
+from fedsim.experiment.experiment import build_experiment
+from fedsim.experiment.placement import Share
+from fedsim.launch import supervise
+from fedsim.launch.launch import scratch_folder
+from fedsim.process import children, machine
+from fedsim.process.spec import Preflight
 from fedsim.sweep.grid import Point
 
 _NEVER_REFUSED = ("seed", "dp_seed", "lr")
 
 
-def try_all(points: list[Point]) -> list[Findings]:
+def try_all(points: list[Point]) -> list[Preflight]:
     """Put the runs through the trial that precedes each. One stands for all of its seeds and rates."""
     children.warm_up()
     kinds: dict[frozenset[tuple[str, object]], Point] = {}
@@ -29,9 +31,11 @@ def try_all(points: list[Point]) -> list[Findings]:
             stop.set()
 
 
-def _try(point: Point, stop: threading.Event) -> Findings:
+def _try(point: Point, stop: threading.Event) -> Preflight:
     with scratch_folder() as scratch:
         try:
-            return supervise.run_trial(set_up(point.settings, scratch), Share(), scratch, stop)
+            return supervise.wait_for_preflight(
+                build_experiment(point.settings, scratch), Share(), scratch, stop
+            )
         except (BadInput, RunFailed) as error:
             raise type(error)(f"{point.label}: {error}") from error

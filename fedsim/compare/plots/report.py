@@ -1,0 +1,139 @@
+"""One HTML file that holds a whole comparison and loads nothing from anywhere."""
+
+import base64
+import io
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedsim.compare import retime
+from fedsim.compare.grouping import DATA, Comparison, Group, by, show, split, varies
+from fedsim.compare.plots.curves import LABELS, View, curves_figure
+from fedsim.compare.plots.figures import MAX_TIMELINE_CLIENTS, partition_figure, style, timeline_figure
+from fedsim.compare.records import Record
+from fedsim.compare.table import Table
+from fedsim.compare.text import printable
+from fedsim.errors import BadInput
+from fedsim.network.clock import Exchange
+
+MAX_PARTITIONS = 6
+MAX_TIMELINES = 12
+_TIMELINE_ROUNDS = 4
+_MAX_EXCHANGES = 400
+
+
+def render(table: Table, view: View, notes: list[str]) -> str:
+    """The page's text."""
+    comparison = table.comparison
+    curves = []
+    with style():
+        for x in dict.fromkeys([view.x, "epoch", "round", "bytes", "sim_s"]):
+            against_x = replace(view, x=x)
+            if any(against_x.shows(run) for run in comparison.runs):
+                curves.append((LABELS[x], _embed(curves_figure(comparison, against_x))))
+        partitions = _partitions(comparison)
+        timeline = _timeline(comparison, view)
+    header, rows, numeric = table.cells()
+    shared = {
+        key: show(value)
+        for group in comparison.groups
+        for key, value in group.settings.items()
+        if value is not None and not varies(comparison.groups, key)
+    }
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    return template.render(
+        header=header,
+        rows=rows,
+        numeric=numeric,
+        notes=notes,
+        personal="personal_acc" in table.results,
+        metric=LABELS.get(view.y, view.y),
+        curves=curves,
+        partitions=partitions,
+        timeline=timeline,
+        limits={"partitions": MAX_PARTITIONS, "timelines": MAX_TIMELINES, "clients": MAX_TIMELINE_CLIENTS},
+        shared=shared,
+        runs=[
+            (printable(str(run.path)), group.describe(comparison.keys), run)
+            for group in comparison.groups
+            for run in group.runs
+        ],
+    )
+
+
+def _embed(figure: Figure) -> str:
+    # As an image's source, an SVG can run no script and its ids cannot clash with another's.
+    data = io.BytesIO()
+    figure.savefig(data, format="svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(data.getvalue()).decode()
+
+
+def _partitions(comparison: Comparison) -> list[tuple[str, str]]:
+    """A caption and a picture for each kind of split, from its first run that recorded one."""
+    keys = (*DATA, "partition", "clients")
+    pictures = []
+    for groups in split(comparison.groups, by(keys)).values():
+        for run in (run for group in groups for run in group.runs):
+            picture = _partition_picture(run)
+            if picture:
+                pictures.append((f"{groups[0].describe(keys)} seed={run.config.get('seed')}", picture))
+                break
+        if len(pictures) == MAX_PARTITIONS:
+            break
+    return pictures
+
+
+def _partition_picture(run: Record) -> str | None:
+    if not run.folder:
+        return None
+    try:
+        return _embed(partition_figure(*run.folder.read_clients()))
+    except BadInput:
+        return None
+
+
+def _timeline(comparison: Comparison, view: View) -> str | None:
+    """The first rounds of one run of each method, on one time axis."""
+    changes_time = view.panel in (*retime.KEYS, *DATA, "clients", "cohort", "tau", "model", "algo")
+    method_keys = [key for key in comparison.keys if key != view.panel or changes_time]
+    shown: dict[Group, Record] = {}
+    ends = []
+    for group, *_ in split(comparison.groups, by(method_keys)).values():
+        run = (group.done or group.runs)[0]
+        end = _end_of_first_rounds(run)
+        if end:
+            shown[group] = run
+            ends.append(end)
+        if len(shown) == MAX_TIMELINES:
+            break
+    if not shown:
+        return None
+
+    until = float(np.quantile(ends, 0.75, method="higher"))
+    timelines = {}
+    for group, run in shown.items():
+        exchanges: list[Exchange] = []
+        with suppress(BadInput):
+            for seconds in retime.replay(run, exchanges):
+                # Overlapped clients may be a round apart, so the earliest decides.
+                if exchanges and exchanges[-1].start.min() >= until:
+                    break
+                if len(exchanges) >= _MAX_EXCHANGES:
+                    until = min(until, seconds)
+                    break
+        timelines[printable(group.describe(comparison.keys))] = exchanges
+    return _embed(timeline_figure(timelines, until))
+
+
+def _end_of_first_rounds(run: Record) -> float:
+    """In simulated seconds; 0 if the run recorded no rounds."""
+    try:
+        return max(islice(retime.replay(run), _TIMELINE_ROUNDS), default=0)
+    except BadInput:
+        return 0

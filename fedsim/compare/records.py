@@ -1,0 +1,172 @@
+"""Finding the runs under some paths, and reading each into memory."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.errors import BadInput, require
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.metrics import Metrics, NotMetrics, read_metrics
+from fedsim.runs.run import Run
+
+# The Overlap-Local-SGD authors' script puts its settings in the log's name, and writes a log for each rank.
+_AUTHORS_NAME = re.compile(
+    r"lr(?P<lr>\d+\.\d+)_bs(?P<batch_size>\d+)_cp(?P<tau>\d+)_a(?P<alpha>\d+\.\d+)_b(?P<gmf>\d+\.\d+)"
+    r"_e(?P<seed>\d+)_r(?P<rank>\d+)_n(?P<clients>\d+)"
+)
+_SEED = re.compile(r"[-_/ ,]seed[-_= ]?(\d+)", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Record:
+    """One run, read into memory."""
+
+    path: Path
+    config: dict[str, Any]
+    status: str
+    metrics: Metrics
+    info: dict[str, Any] = field(default_factory=dict)
+    folder: RunFolder | None = None
+    """None for a bare CSV file."""
+
+    @property
+    def explicit(self) -> Collection[str]:
+        """The settings that the user gave. All that is known of a bare file counts as given."""
+        return self.info.get("explicit", self.config)
+
+    @property
+    def algo_flags(self) -> Collection[str]:
+        """The settings that only its algorithm has."""
+        return self.info.get("algo_flags", ())
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether its last row has an accuracy on test data, of either kind."""
+        return self.has("test_acc") or self.has("personal_acc")
+
+    def column(self, name: str) -> np.ndarray:
+        """A metric at each evaluation; NaN where it was not recorded. `bytes` is up and down together."""
+        if name == "bytes":
+            return self.column("bytes_up") + self.column("bytes_down")
+        if name in self.metrics:
+            return self.metrics[name]
+        return np.full(len(self.metrics["test_acc"]), np.nan)
+
+    def final(self, name: str) -> float:
+        """A metric at the last evaluation, or NaN."""
+        values = self.column(name)
+        return float(values[-1]) if len(values) else np.nan
+
+    def has(self, name: str) -> bool:
+        """Whether the last evaluation recorded this metric."""
+        return not np.isnan(self.final(name))
+
+
+def collect(paths: Sequence[str], notes: list[str]) -> list[Record]:
+    """Every run at or under `paths`. A bad one is refused if it was named, and otherwise noted."""
+    found: dict[Path, Record] = {}
+    problems = []
+    for given in (Path(path).expanduser() for path in paths):
+        require(given.exists(), f"no such file or folder: {given}")
+        if given.name in ("metrics.csv", "run.json", "config.toml") and RunFolder(given.parent).is_run():
+            given = given.parent
+        for path in _walk(given) if given.is_dir() else [given]:
+            try:
+                found.setdefault(path.resolve(), _read_folder(path) if path.is_dir() else _read_file(path))
+            except BadInput as error:
+                # A shell's runs/* also names the plots and tables that lie beside the runs.
+                if len(paths) > 1 and path.is_file() and path.suffix.lower() not in (".csv", ".tsv"):
+                    continue
+                if path == given:
+                    raise
+                some_other_table = isinstance(error, NotMetrics) and path.name != "metrics.csv"
+                if not some_other_table:
+                    problems.append(str(error))
+    require(found, problems[0] if problems else f"no run folder or metrics CSV in {', '.join(paths)}")
+    notes += [f"left out: {problem}" for problem in problems]
+    records = _one_rank_each(list(found.values()), notes)
+    _name_files([record for record in records if not record.folder])
+    return records
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    seen = set()
+    for name, folders, files in os.walk(top, followlinks=True):
+        path = Path(name)
+        if path.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(path.resolve())
+        folders[:] = sorted(folder for folder in folders if not folder.startswith(".") and folder != "wandb")
+        if RunFolder(path).is_run():
+            yield path
+            continue
+        for file in sorted(files):
+            if file.lower().endswith(".csv") and not file.startswith("."):
+                yield path / file
+
+
+def _read_folder(path: Path) -> Record:
+    run = Run(path)
+    # The status first: a run that ends in between then looks unfinished, not finished early.
+    status = str(run.status)
+    record = Record(path, run.config, status, run.columns(), run.info, RunFolder(path))
+    cut_short = record.final("round") < (record.info.get("rounds") or 0)
+    if status == "done" and (cut_short or not record.is_scored):
+        record.status = "incomplete"
+    return record
+
+
+def _read_file(path: Path) -> Record:
+    record = Record(path, {}, "done", read_metrics(path))
+    for loss in (record.column("train_loss"), record.column("test_loss")):
+        if np.isinf(loss).any() or (np.isfinite(loss).any() and np.isnan(loss[-1])):
+            record.status = "diverged"
+    if record.status == "done" and not record.is_scored:
+        record.status = "incomplete"
+    named = _AUTHORS_NAME.fullmatch(path.stem)
+    if named:
+        record.config = {
+            key: float(text) if "." in text else int(text) for key, text in named.groupdict().items()
+        }
+    return record
+
+
+def _one_rank_each(records: list[Record], notes: list[str]) -> list[Record]:
+    """The ranks of one run are not independent runs, so only the lowest stands for it."""
+    runs: dict[object, dict[Record, int]] = {}
+    for record in records:
+        if not record.folder and "rank" in record.config:
+            rank = record.config.pop("rank")
+            run = (record.path.resolve().parent, str(record.config))
+            runs.setdefault(run, {})[record] = rank
+    others: set[Record] = set()
+    for ranks in runs.values():
+        others.update(sorted(ranks, key=ranks.__getitem__)[1:])
+    if others:
+        notes.append(
+            f"where a run has a log for each rank, the lowest stands for it ({len(others)} left out)"
+        )
+    return [record for record in records if record not in others]
+
+
+def _name_files(records: list[Record]) -> None:
+    """A bare file names no algorithm, so the end of its path stands in; `seed3` there is its seed."""
+    places = {}
+    for record in records:
+        path = record.path.resolve()
+        named_by_folder = bool(record.config) or path.stem.lower() == "metrics"
+        place = path.parent.as_posix() if named_by_folder else path.with_suffix("").as_posix()
+        seeds = list(_SEED.finditer(place))
+        if seeds and not record.config:
+            record.config["seed"] = int(seeds[-1][1])
+            place = place[: seeds[-1].start()] + place[seeds[-1].end() :]
+        places[record] = place
+    shared = os.path.commonpath([os.path.dirname(place) or "/" for place in places.values()] or ["/"])
+    for record, place in places.items():
+        record.config["algo"] = place[len(shared) :].lstrip("/")

@@ -1,0 +1,237 @@
+"""A user's function that returns a training and a test set. Their samples are read once, into arrays."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils import data as torch_data
+from tqdm import tqdm
+
+from fedsim.data.readers import columns, npz
+from fedsim.data.readers.arrays import Arrays, Samples, note, tidy
+from fedsim.errors import BadInput, require
+from fedsim.util import usercode
+from fedsim.util.names import normalise_name
+from fedsim.util.seeding import derive, seeded
+
+_TRAIN_KEYS = ("train", "training")
+_TEST_KEYS = ("test", "testing", "val", "valid", "validation")
+_INPUT_KEYS = (
+    "x",
+    "input",
+    "inputs",
+    "image",
+    "images",
+    "img",
+    "features",
+    "data",
+    "pixel_values",
+    "input_ids",
+)
+_LABEL_KEYS = ("y", "label", "labels", "target", "targets", "class")
+_CLIENT_KEYS = ("client", "clients", "client_id")
+_ROLES = ("inputs", "labels", "clients")
+_FORMS = "return (train, test), each a data set or a tuple (inputs, labels)"
+_REREAD = 8
+
+
+def read(spec: Any) -> Arrays:
+    name = usercode.describe(spec)
+    # A fixed seed makes random_split and generated data the same in every run, and so on resuming.
+    with seeded(derive(0, "data")):
+        function = usercode.load(spec)
+        require(callable(function), f"{name} is not a function; it should return (train, test) data sets")
+        with usercode.user_errors(f"cannot read the data of {name}"):
+            returned = function()
+            try:
+                return _arrays(*_pair(returned))
+            except BadInput as error:
+                raise BadInput(f"{name}: {error}") from None
+
+
+def _pair(returned: Any) -> tuple[Any, Any]:
+    if isinstance(returned, Mapping):
+        return _pair_by_name(returned)
+    require(isinstance(returned, tuple | list), f"it returned a {type(returned).__name__}; {_FORMS}")
+    require(len(returned) == 2, f"it returned {len(returned)} things; {_FORMS}")
+    return returned[0], returned[1]
+
+
+def _pair_by_name(returned: Mapping[Any, Any]) -> tuple[Any, Any]:
+    """A dict of the two sets, or of the arrays that a .npz would hold."""
+    keys = {normalise_name(str(key)): key for key in returned}
+    train = next((keys[key] for key in _TRAIN_KEYS if key in keys), None)
+    test = next((keys[key] for key in _TEST_KEYS if key in keys), None)
+    if train and test:
+        unused = [str(key) for key in returned if key not in (train, test)]
+        if unused:
+            note(f"Note: {train} and {test} are used, and not {', '.join(unused)}.")
+        return returned[train], returned[test]
+    names = npz.match([str(key) for key in returned], "the dict", _FORMS)
+    sets = (("x_train", "y_train", "client"), ("x_test", "y_test", "client_test"))
+    train, test = (tuple(returned[names[key]] for key in fields if key in names) for fields in sets)
+    return train, test
+
+
+def _arrays(train: Any, test: Any) -> Arrays:
+    train = _unwrap("training", train)
+    test = _unwrap("test", test)
+    _check_numbering(train, test)
+    train_columns = _columns("training", train)
+    test_columns = _columns("test", test)
+    inputs, labels, clients = (
+        columns.to_arrays(role, train_column, test_column)
+        for role, train_column, test_column in zip_longest(_ROLES, train_columns, test_columns)
+    )
+    return tidy(*map(Samples, inputs, labels, clients))
+
+
+def _unwrap(which: str, data: Any) -> Any:
+    """A DataLoader's data set, if the loader does no more than put it in batches."""
+    if not isinstance(data, torch_data.DataLoader):
+        return data
+    require(
+        data.collate_fn in (torch_data.default_collate, torch_data.default_convert),
+        f"the {which} set is a DataLoader with its own collate_fn, which fedsim would not call; "
+        "return a data set whose samples are ready for the model",
+    )
+    # Two loaders that split one data set by their samplers would otherwise test on the training set.
+    require(
+        isinstance(data.dataset, torch_data.IterableDataset) or _visits_all(data),
+        f"the {which} set is a DataLoader that picks its own samples; return a data set, such as "
+        "Subset(data, indices)",
+    )
+    return data.dataset
+
+
+def _visits_all(loader: Any) -> bool:
+    sampler: Any = loader.sampler
+    if loader.batch_sampler is not None:
+        sampler = getattr(loader.batch_sampler, "sampler", None)
+    if type(sampler) not in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        return False
+    return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
+
+
+def _check_numbering(train: Any, test: Any) -> None:
+    """Each ImageFolder numbers its own classes, so a class that one lacks shifts the labels after it."""
+    train_names = _class_names(train)
+    test_names = _class_names(test)
+    for label in sorted(train_names.keys() & test_names.keys()):
+        require(
+            train_names[label] == test_names[label],
+            f"label {label} is {train_names[label]!r} in the training set but {test_names[label]!r} in the "
+            "test set; give both the same classes, or pass their folder as --dataset",
+        )
+
+
+def _class_names(data: Any) -> dict[int, str]:
+    while isinstance(data, torch_data.Subset):
+        data = data.dataset
+    if getattr(data, "target_transform", None):
+        return {}
+    return {label: name for name, label in (getattr(data, "class_to_idx", None) or {}).items()}
+
+
+def _columns(which: str, data: Any) -> list[Any]:
+    """The inputs, the labels and perhaps the clients, each as `columns.gather` gives it."""
+    require(
+        not isinstance(data, np.ndarray | torch.Tensor | pd.DataFrame | pd.Series),
+        f"the {which} set is a single {type(data).__name__}, not inputs and labels; {_FORMS}",
+    )
+    if type(data) is torch_data.TensorDataset:
+        data = data.tensors
+    if isinstance(data, Mapping) and all(isinstance(key, str) for key in data):
+        data = _fields(which, data, is_first=True)
+    if not _is_columns(data):
+        return _read_samples(which, data)
+    require(
+        not any(isinstance(each, torch_data.Dataset | torch_data.DataLoader) for each in data),
+        f"the {which} set is several data sets; join them with ConcatDataset. If each is a client's, give "
+        "(input, label, client) samples and use --partition natural",
+    )
+    require(
+        len(data) in (2, 3),
+        f"the {which} set is {len(data)} things; it must be (inputs, labels) or (inputs, labels, clients)",
+    )
+    columns.check_order(which, data)
+    gathered = [columns.gather(each) for each in data]
+    listed = [each for each in gathered if isinstance(each, list)]
+    require(all(listed), f"the {which} set is empty")
+    for column in listed:
+        for row, value in enumerate(column):
+            _check_shapes(which, row, [value], [column[0]])
+    return gathered
+
+
+def _is_columns(data: Any) -> bool:
+    """Tell (inputs, labels) from a list of samples."""
+    if not isinstance(data, tuple | list) or not data:
+        return False
+    if not any(isinstance(each, tuple | list | Mapping) for each in data):
+        return True
+    if isinstance(data, tuple) and all(isinstance(each, list) for each in data):
+        return len(data) <= 3
+    return len(data) <= 3 and not all(map(_is_sample, data))
+
+
+def _is_sample(item: Any) -> bool:
+    return isinstance(item, Mapping) or (isinstance(item, tuple | list) and len(item) in (2, 3))
+
+
+def _read_samples(which: str, data: Any) -> list[Any]:
+    indexed = hasattr(data, "__getitem__") and not isinstance(data, torch_data.IterableDataset)
+    items = (data[row] for row in range(len(data))) if indexed else data
+    count = len(data) if indexed else None
+    rows: list[list[Any]] = []
+    for item in tqdm(items, f"Reading the {which} set", count, leave=False, disable=None, delay=1):
+        rows.append([columns.snapshot(field) for field in _fields(which, item, is_first=not rows)])
+        _check_shapes(which, len(rows) - 1, rows[-1], rows[0])
+    require(rows, f"the {which} set is empty")
+    if indexed and _changes(which, data, rows):
+        note(
+            f"Note: the {which} set has random transforms, but each sample is read only once. "
+            "For fresh crops and flips, return uint8 or PIL images and use --augment."
+        )
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def _changes(which: str, data: Any, rows: list[list[Any]]) -> bool:
+    """Whether the first inputs differ when they are read again."""
+    for row, first in enumerate(rows[:_REREAD]):
+        again = columns.snapshot(_fields(which, data[row])[0])
+        if again.tobytes() != first[0].tobytes():
+            return True
+    return False
+
+
+def _fields(which: str, item: Any, is_first: bool = False) -> tuple[Any, ...]:
+    """The input, the label and perhaps the client, from a tuple or a dict."""
+    expected = f"a {which} sample must be (input, label) or (input, label, client)"
+    if not isinstance(item, Mapping):
+        if not _is_sample(item):
+            raise BadInput(f"{expected}, not this {type(item).__name__}")
+        return tuple(item)
+    inputs, labels, clients = (
+        [key for key in item if str(key).lower() in known]
+        for known in (_INPUT_KEYS, _LABEL_KEYS, _CLIENT_KEYS)
+    )
+    if len(inputs) != 1 or len(labels) != 1 or len(clients) > 1:
+        raise BadInput(f"{expected}; cannot tell which they are among the keys {list(item)[:8]}")
+    used = inputs + labels + clients
+    if is_first and len(used) < len(item):
+        note(f"Note: of the {which} set's keys {list(item)}, only {used} are used.")
+    return tuple(item[key] for key in used)
+
+
+def _check_shapes(which: str, row: int, fields: list[Any], first: list[Any]) -> None:
+    shapes = [columns.shape_of(field) for field in fields]
+    expected = [columns.shape_of(field) for field in first]
+    if shapes != expected:
+        raise BadInput(
+            f"{which} sample {row} has shapes {shapes} but sample 0 has {expected}; "
+            "resize or pad them to one shape"
+        )

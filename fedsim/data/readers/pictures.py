@@ -1,0 +1,101 @@
+"""Turning images of any mode into uint8 pixels, in the same way throughout a data set."""
+
+import numpy as np
+from PIL import Image
+
+from fedsim.data.readers.arrays import note
+from fedsim.errors import require
+
+WHITE, BLACK, GREY = 255, 0, 128
+# Strokes that are nearer than this to the background are lost on it.
+LEAST_CONTRAST = 32
+DEEPEST = 2**16 - 1
+_WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
+
+
+class Converter:
+    """Is shown every image of a data set with `survey`, and can then `convert` each.
+
+    The whole set decides whether pixels are grey or in colour, what lies behind transparent parts, and how
+    16-bit values are scaled. Deciding image by image would make like images differ.
+    """
+
+    def __init__(self) -> None:
+        self.grey = True
+        self._contrasts: dict[int, float] = {}
+        """For each background, the contrast of the transparent image that shows worst on it."""
+        self._has_8_bits = False
+        self._lowest = DEEPEST
+        self._highest = 0
+
+    def survey(self, image: Image.Image) -> None:
+        require(image.mode != "F", "an image of floats has no fixed range; pass such images as arrays")
+        self.grey = self.grey and _is_grey(image)
+        if _is_deep(image):
+            self._survey_range(np.asarray(image))
+            return
+        self._has_8_bits = True
+        if _has_alpha(image):
+            self._survey_contrast(np.asarray(image.convert("RGBA")))
+
+    def explain(self) -> None:
+        """Tell the user what the survey led to."""
+        if self._contrasts:
+            colour = {WHITE: "white", BLACK: "black", GREY: "grey"}[self._background]
+            note(f"Note: the transparent parts of the images are filled with {colour}.")
+        if self._stretches:
+            note(f"Note: the 16-bit values from {self._lowest} to {self._highest} are scaled to 0 to 255.")
+
+    def convert(self, image: Image.Image) -> Image.Image:
+        """The image in mode L if the whole set is grey, else in RGB."""
+        if _is_deep(image):
+            image = Image.fromarray(self._to_8_bits(np.asarray(image)))
+        elif _has_alpha(image) and self._contrasts:
+            canvas = Image.new("RGBA", image.size, (self._background,) * 3)
+            image = Image.alpha_composite(canvas, image.convert("RGBA"))
+        return image.convert("L" if self.grey else "RGB")
+
+    def _survey_range(self, values: np.ndarray) -> None:
+        self._lowest = min(self._lowest, int(values.min()))
+        self._highest = max(self._highest, int(values.max()))
+        require(
+            self._lowest >= 0 and self._highest <= DEEPEST,
+            "an image of signed or 32-bit values has no fixed range; pass such images as arrays of floats",
+        )
+
+    def _survey_contrast(self, pixels: np.ndarray) -> None:
+        alpha = pixels[..., 3]
+        if alpha.min() == 255 or alpha.max() == 0:
+            return
+        colours = pixels[..., :3].astype(np.int16)
+        for background in (WHITE, BLACK, GREY):
+            contrast = float(np.average(np.abs(colours - background).max(axis=-1), weights=alpha))
+            self._contrasts[background] = min(contrast, self._contrasts.get(background, contrast))
+
+    @property
+    def _background(self) -> int:
+        """White as in a viewer, unless some image would vanish on it."""
+        return max(self._contrasts, key=lambda colour: min(self._contrasts[colour], LEAST_CONTRAST))
+
+    @property
+    def _stretches(self) -> bool:
+        """Cameras and scanners often fill only 10 to 14 of the 16 bits, which would leave few grey levels."""
+        return not self._has_8_bits and 0 < self._highest - self._lowest <= DEEPEST // 4
+
+    def _to_8_bits(self, values: np.ndarray) -> np.ndarray:
+        if self._stretches:
+            scale = 255 / (self._highest - self._lowest)
+            return np.rint((values - self._lowest) * scale).astype(np.uint8)
+        return (values >> 8).astype(np.uint8)
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode != "P" and Image.getmodebase(image.mode) == "L"
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _has_alpha(image: Image.Image) -> bool:
+    return image.mode in _WITH_ALPHA or "transparency" in image.info

@@ -1,0 +1,1 @@
+"""Local steps: batches, gradients, the optimizer and CUDA graphs. Workers run them."""

@@ -1,0 +1,238 @@
+"""The two ways to run a model on clients' rows: plainly, one client at a time, or many at once."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.engine.stacked import convolution, rules  # noqa: F401  (they register the rules)
+from fedsim.engine.stacked.kernels import Factors, product
+from fedsim.engine.stacked.tensor import Stacked
+from fedsim.state.layout import STATISTICS, Layout, Slot, Views
+from fedsim.tasks.task import Batch, Task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a gradient step found, beside the gradient."""
+
+    scores: Tensor
+    """[client, score] the loss and then the task's metrics, summed over the batch."""
+    untouched: list[slice]
+    """The weights that the optimizer must leave alone: they got no gradient, or have taken their step."""
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    """Runs the layout's one module on the weights and buffers of any clients."""
+
+    name: ClassVar[str]
+    layout: Layout
+    bf16: bool
+
+    @contextmanager
+    def bound(self, views: Views) -> Iterator[list[Any]]:
+        """Within this scope the module holds these clients' values. It yields the module's weights.
+
+        Scopes may be nested. A backward pass belongs in the scope of its forward pass.
+        """
+        slots = [slot for kind in self.layout.slots.values() for slot in kind]
+        held = [slot.get() for slot in slots]
+        data = [(value, value.data) for value in held if isinstance(value, Tensor)]
+        try:
+            for kind, own in self.layout.slots.items():
+                for slot, view in zip(own, views[kind], strict=True):
+                    # Through `data`, or autograd would take a change to one slot for a change to all.
+                    self._bind(slot, view.data, is_weight=kind == "weights")
+            yield [slot.get() for slot in self.layout.slots["weights"]]
+        finally:
+            for slot, value in zip(slots, held, strict=True):
+                slot.put(value)
+            for tensor, old in data:
+                tensor.data = old
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[client, batch, classes] logits of the clients that are bound."""
+        forward = self.layout.forward
+        with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            scores = self._rows(forward.scores(self._inputs(inputs)))
+        return forward.head.logits(scores.to(self.layout.dtype), inputs.shape[1])
+
+    @torch.no_grad()
+    def logits(self, views: Views, inputs: Tensor, keep_buffers: bool = False) -> Tensor:
+        """[client, batch, classes], without a gradient. With `keep_buffers`, their changes reach `views`."""
+        with self.bound(views):
+            logits = self.forward(inputs)
+            if keep_buffers:
+                self._keep_buffers(views)
+        return logits
+
+    @torch.no_grad()
+    def gradient(
+        self, views: Views, batch: Batch, task: Task, into: list[Tensor], descend: Tensor | None = None
+    ) -> Outcome:
+        """Write the gradient of each client's mean loss. Filler counts for nothing.
+
+        Given the [client, 1] rates of plain gradient descent, dense layers may take their step at once.
+        """
+        with torch.enable_grad(), self.bound(views) as weights:
+            leaves = [self._leaf(weight) for weight in weights]
+            logits = self.forward(batch.inputs)
+            output = logits.flatten(0, 1)
+            targets = batch.targets.flatten(0, 1)
+            losses = _sum_over_batch(task.loss(output, targets), batch)
+            # A client that has finished has nothing but filler.
+            sizes = logits.shape[1] if batch.real is None else batch.real.sum(1).clamp(min=1)
+            loss = (losses / sizes).sum()
+            grads = torch.autograd.grad(loss, leaves, allow_unused=True)
+            with torch.no_grad():
+                self._keep_buffers(views)
+                self._keep_weights(views)
+        untouched = []
+        for number, slot in enumerate(self.layout.slots["weights"]):
+            factors = self._factors(weights[number])
+            if not _deliver(grads[number], factors, views["weights"][number], into[number], descend):
+                untouched.append(slot.span)
+        metrics = [_sum_over_batch(values, batch) for values in task.measure(output, targets)]
+        return Outcome(torch.stack([losses, *metrics], 1), untouched, logits.detach())
+
+    def _keep_buffers(self, views: Views) -> None:
+        for kind in STATISTICS:
+            for slot, view in zip(self.layout.slots[kind], views[kind], strict=True):
+                view.copy_(self._rows(slot.get()))
+
+    @abstractmethod
+    def _keep_weights(self, views: Views) -> None:
+        """Keep what the model itself has done to its weights, or refuse it."""
+
+    @abstractmethod
+    def _bind(self, slot: Slot, rows: Tensor, is_weight: bool) -> None:
+        """Put these rows into the module."""
+
+    @abstractmethod
+    def _inputs(self, inputs: Tensor) -> Any:
+        """What the model is called with."""
+
+    @abstractmethod
+    def _rows(self, value: Any) -> Tensor:
+        """The [client, ...] rows behind something that the model holds or has made."""
+
+    @abstractmethod
+    def _leaf(self, weight: Any) -> Tensor:
+        """The tensor that a bound weight's gradient is taken for."""
+
+    @abstractmethod
+    def _factors(self, weight: Any) -> Factors:
+        """The part of a weight's gradient that dense layers have not yet multiplied out."""
+
+
+def _sum_over_batch(values: Tensor, batch: Batch) -> Tensor:
+    """[client] sums of a value for each sample, without the filler's."""
+    values = values.view(batch.targets.shape[:2])
+    return (values if batch.real is None else values.where(batch.real, 0)).sum(1)
+
+
+def _deliver(
+    grad: Tensor | None, factors: Factors, weight: Tensor, into: Tensor, descend: Tensor | None
+) -> bool:
+    """Write one weight's gradient. Returns whether it leaves the optimizer a step to take."""
+    written = grad is not None
+    if grad is not None:
+        into.copy_(grad.to_dense())
+    elif not factors:
+        into.zero_()
+    for pair in factors:
+        left, right = (factor.to(weight.dtype) for factor in pair)
+        if descend is None:
+            into.baddbmm_(left, right, beta=1 if written else 0)
+            written = True
+        else:
+            product(left * -descend[:, None], right, add_to=weight)
+    return written
+
+
+@dataclass(frozen=True)
+class Plain(Engine):
+    """Ordinary eager PyTorch on a single row. The module keeps its own tensors, hooks and all."""
+
+    name: ClassVar[str] = "plain"
+    channels_last: bool = True
+    """False for a model that needs images in the default memory order, as `view` does."""
+
+    def __post_init__(self) -> None:
+        # cuDNN would move a recurrent layer's weights out of the rows, where no update reaches them.
+        for module in self.layout.module.modules():
+            if isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = lambda: None
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+
+    def _bind(self, slot: Slot, rows: Tensor, is_weight: bool) -> None:
+        value = rows.squeeze(0)
+        if slot.dtype is None:
+            slot.put(type(slot.get())(value.item()))
+        elif not is_weight:
+            slot.get().data = value.to(slot.dtype, copy=True, memory_format=torch.contiguous_format)
+        elif value.ndim == 4 and not self.channels_last:
+            slot.get().data = value.clone(memory_format=torch.contiguous_format)
+        else:
+            slot.get().data = value
+
+    def _keep_weights(self, views: Views) -> None:
+        # A model may have set `weight.data`, as max-norm constraints do.
+        for slot, rows in zip(self.layout.slots["weights"], views["weights"], strict=True):
+            if slot.get().data_ptr() != rows.data_ptr():
+                rows.copy_(slot.get())
+        # Only on this engine can a model act on a value, and so do later what it did not do at the start.
+        self.layout.require_unchanged()
+
+    def _inputs(self, inputs: Tensor) -> Tensor:
+        batch = inputs.squeeze(0)
+        if self.channels_last and batch.ndim == 4:
+            return batch.movedim(1, 3).contiguous().movedim(3, 1)
+        return batch
+
+    def _rows(self, value: Any) -> Tensor:
+        return torch.as_tensor(value)[None]
+
+    def _leaf(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def _factors(self, weight: Tensor) -> Factors:
+        return []
+
+
+@dataclass(frozen=True)
+class Tuned(Engine):
+    """The same model code on `Stacked` values."""
+
+    name: ClassVar[str] = "tuned"
+
+    def _bind(self, slot: Slot, rows: Tensor, is_weight: bool) -> None:
+        if slot.dtype is None:
+            raise NotImplementedError(f"it changes the Python number {slot.names[0]}")
+        if is_weight:
+            slot.put(Stacked(rows.requires_grad_(torch.is_grad_enabled()), factors=[]))
+        else:
+            slot.put(Stacked(rows.to(slot.dtype)))
+
+    def _keep_weights(self, views: Views) -> None:
+        for slot in self.layout.slots["weights"]:
+            slot.get().current()
+
+    def _inputs(self, inputs: Tensor) -> Stacked:
+        return Stacked(inputs)
+
+    def _rows(self, value: Stacked) -> Tensor:
+        return value.rows
+
+    def _leaf(self, weight: Stacked) -> Tensor:
+        return weight.raw
+
+    def _factors(self, weight: Stacked) -> Factors:
+        return weight.factors or []

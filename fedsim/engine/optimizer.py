@@ -1,0 +1,93 @@
+"""SGD and AdamW as torch defines them, on a row for each client and with a rate for each."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.sgd import sgd
+
+from fedsim.settings.groups import OptimizerSettings
+from fedsim.util.tensors import Rows
+
+_BETA2 = 0.999
+_EPS = 1e-8
+_LONG_ROW = 50_000
+"""From this length, one fused pass over each row beats four passes over all of them."""
+
+
+class RowOptimizer:
+    """Holds only its settings. The state is the clients' own, under keys that begin with `optimizer/`."""
+
+    def __init__(self, settings: OptimizerSettings) -> None:
+        self.settings = settings
+
+    @property
+    def is_plain_descent(self) -> bool:
+        settings = self.settings
+        return settings.optimizer == "sgd" and not (
+            settings.momentum or settings.weight_decay or settings.clip_grad
+        )
+
+    def initial_state(self, weights: Tensor) -> Rows:
+        """Zeros for these rows, which take no memory and cannot be written to."""
+        zeros = weights.new_zeros(()).expand_as(weights)
+        if self.settings.optimizer == "adamw":
+            steps = weights.new_zeros(len(weights), 1, dtype=torch.float64)
+            return {"optimizer/first": zeros, "optimizer/second": zeros, "optimizer/steps": steps}
+        return {"optimizer/velocity": zeros} if self.settings.momentum else {}
+
+    def reach(self, rates: np.ndarray) -> np.ndarray:
+        """How far a gradient of 1 would move each client from rest, at these [step, client] rates."""
+        momentum = self.settings.momentum
+        velocity = (1 - momentum ** (np.arange(len(rates)) + 1)) / (1 - momentum)
+        unit_steps = 1 + momentum * velocity if self.settings.nesterov else velocity
+        return unit_steps @ rates
+
+    def clip(self, grad: Tensor) -> None:
+        if self.settings.clip_grad:
+            grad *= (self.settings.clip_grad / (grad.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
+
+    def step(self, x: Tensor, grad: Tensor, state: Rows, lr: Tensor, untouched: list[slice]) -> None:
+        """Update `x` and `state`, using up `grad`. As in torch, weights without a gradient stay put."""
+        if self.settings.optimizer == "adamw":
+            state["optimizer/steps"] += 1
+        rule = self._adamw if self.settings.optimizer == "adamw" else self._sgd
+        starts = [0, *(span.stop for span in untouched)]
+        stops = [*(span.start for span in untouched), x.shape[1]]
+        for start, stop in zip(starts, stops, strict=True):
+            if start < stop:
+                rule(x[:, start:stop], grad[:, start:stop], state, slice(start, stop), lr)
+
+    def _sgd(self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor) -> None:
+        settings = self.settings
+        if x.is_cpu and settings.momentum and x.shape[1] >= _LONG_ROW:
+            velocities = state["optimizer/velocity"][:, span]
+            for client in range(len(x)):
+                sgd(
+                    [x[client]],
+                    [grad[client]],
+                    [velocities[client]],
+                    lr=float(lr[client]),
+                    weight_decay=settings.weight_decay,
+                    momentum=settings.momentum,
+                    nesterov=settings.nesterov,
+                    dampening=0.0,
+                    maximize=False,
+                    fused=True,
+                )
+            return
+        if settings.weight_decay:
+            grad.add_(x, alpha=settings.weight_decay)
+        if settings.momentum:
+            velocity = state["optimizer/velocity"][:, span]
+            torch.add(grad, velocity, alpha=settings.momentum, out=velocity)
+            grad = grad.add_(velocity, alpha=settings.momentum) if settings.nesterov else velocity
+        x.addcmul_(grad, lr, value=-1)
+
+    def _adamw(self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor) -> None:
+        beta1 = self.settings.momentum
+        steps = state["optimizer/steps"]
+        first = state["optimizer/first"][:, span].lerp_(grad, 1 - beta1)
+        second = state["optimizer/second"][:, span].mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
+        torch.sqrt(second, out=grad).mul_((1 - _BETA2**steps).rsqrt().to(x.dtype)).add_(_EPS)
+        x.mul_(1 - lr * self.settings.weight_decay)
+        x.addcmul_(torch.div(first, grad, out=grad), (lr / (1 - beta1**steps)).to(x.dtype), value=-1)

@@ -1,0 +1,124 @@
+"""Trying a model on a few samples, to learn how its batches may be cut and filled."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fedsim.adapter.repeatable import NoDropout, nudge, random_state
+from fedsim.engine.engines import Engine, Plain
+from fedsim.engine.facts import ModelFacts
+from fedsim.engine.stacked.convolution import crashes_channels_last
+from fedsim.state.layout import STATISTICS, Layout
+from fedsim.tasks.task import Batch, Task
+from fedsim.util.seeding import reseeded
+from fedsim.util.tensors import Rows, cloned
+
+SAMPLES = 8
+"""How many inputs the probes want."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    grad: Tensor
+    rows: Rows
+    unused: list[slice]
+    is_random: bool
+
+
+def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
+    """An error in the model passes through."""
+    start = layout.read()
+    nudge([start["weights"]])
+    engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout, start, inputs[:2]))
+    targets = task.made_up_targets(3, offset=-1).to(inputs.device)[None]
+    two = Batch(inputs[None, :2], targets[:, :2])
+    try:
+        pair = _step(engine, task, start, two)
+        scores = _evaluate(engine, start, inputs[:3])
+    except RuntimeError:
+        engine = replace(engine, channels_last=False)
+        pair = _step(engine, task, start, two)
+        scores = _evaluate(engine, start, inputs[:3])
+    # An outlier shows even through the largest value of a batch.
+    outliers = 3 * inputs + 1 if inputs.is_floating_point() else inputs
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse and tensor.ndim and len(tensor) % 3 == 0:
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    real = torch.tensor([[True, True, False]], device=inputs.device)
+    with_filler = Batch(torch.cat([inputs[:2], outliers[2:3]])[None], targets, real)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        filled = _step(engine, task, start, with_filler)
+    changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in STATISTICS)
+    return ModelFacts(
+        channels_last=engine.channels_last,
+        ignores_filler=not changes_buffers and not pair.is_random and _is_close(filled.grad, pair.grad),
+        changes_buffers=changes_buffers,
+        smallest_batch=1 if _takes_one_sample(engine, start, inputs, scores.shape[1]) else 2,
+        unused=pair.unused,
+        sample_bytes=sum(saved.values()) // 3,
+    )
+
+
+def may_run_channels_last(layout: Layout, start: Rows, inputs: Tensor) -> bool:
+    """False for a model that would meet one of torch's faults in that memory order."""
+    engine = Plain(layout, bf16=False, channels_last=False)
+    layout.set_training(True)
+    with torch.enable_grad(), engine.bound(layout.views(start)), _ChannelsLastFaults() as faults:
+        engine.forward(inputs[None].clone())
+    return not faults.met
+
+
+class _ChannelsLastFaults(TorchFunctionMode):
+    met = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Its gradient is wrong on a lone image.
+        self.met |= function is F.instance_norm
+        # In torch 2.11 its backward pass crashes unless the input wants a gradient.
+        self.met |= function is F.group_norm and not args[0].requires_grad
+        if function is F.conv2d:
+            named = dict(zip(("input", "weight", "bias", "stride"), args, strict=False)) | (kwargs or {})
+            self.met |= crashes_channels_last(named["weight"], named.get("stride", 1))
+        return function(*args, **(kwargs or {}))
+
+
+def _takes_one_sample(engine: Engine, start: Rows, inputs: Tensor, width: int) -> bool:
+    views = engine.layout.views(start)
+    for training in (True, False):
+        engine.layout.set_training(training)
+        try:
+            if engine.logits(views, inputs[None, :1].clone()).shape != (1, 1, width):
+                return False
+        except Exception:
+            return False
+    return True
+
+
+def _step(engine: Engine, task: Task, start: Rows, batch: Batch) -> _Step:
+    layout = engine.layout
+    rows = cloned(start)
+    grad = torch.empty_like(rows["weights"])
+    into = [slot.view(grad) for slot in layout.slots["weights"]]
+    layout.set_training(True)
+    before = random_state(layout.device)
+    with NoDropout():
+        outcome = engine.gradient(layout.views(rows), batch._replace(inputs=batch.inputs.clone()), task, into)
+    return _Step(grad, rows, outcome.untouched, random_state(layout.device) != before)
+
+
+def _evaluate(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
+    engine.layout.set_training(False)
+    with reseeded(0), NoDropout():
+        return engine.logits(engine.layout.views(start), inputs[None].clone())[0]
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool(torch.dist(found, expected) <= 1e-4 * expected.norm())

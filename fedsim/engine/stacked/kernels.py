@@ -1,0 +1,86 @@
+"""Faster forms of the dense layer, flattening and dropout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Factors = list[tuple[Tensor, Tensor]]
+"""Pairs of [n, out, batch] and [n, batch, in], whose products add up to a dense weight's gradient."""
+# Up to this batch the product is bound by memory, and gains nothing from bf16.
+_SMALL_BATCH = 32
+_WIDE = 2**18
+
+
+def is_compiled(tensor: Tensor) -> bool:
+    """Whether the loops in `cpu` serve it. They are imported where they are used: a GPU needs no Numba."""
+    return tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None) -> Tensor:
+    """[n, batch, in] times the transpose of [n, out, in]. The weight's gradient may go to `factors`."""
+    device = inputs.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype == torch.float32:
+        inputs, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (inputs, weight))
+        factors = factors if inputs.shape[1] <= _SMALL_BATCH else None
+    return _Dense.apply(inputs, weight, bias, factors)
+
+
+def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """A batched matrix product whose left side is a gradient, and so may be mostly zeros."""
+    batch, outputs = sorted(left.shape[1:])
+    is_wide = batch <= _SMALL_BATCH and outputs * right.shape[2] >= _WIDE
+    if is_wide and is_compiled(left):
+        from fedsim.engine.stacked.cpu import dense
+
+        if dense.pays(left):
+            total = left.new_zeros(*left.shape[:2], right.shape[2]) if add_to is None else add_to
+            return dense.add_product(total, left, right)
+    return torch.bmm(left, right) if add_to is None else add_to.baddbmm_(left, right)
+
+
+class _Dense(torch.autograd.Function):
+    """`bmm`'s own backward pass gives the weight's gradient transposed, which is slow to copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None
+    ) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.factors = factors
+        output = torch.bmm(inputs, weight.mT)
+        return output if bias is None else output.add_(bias.unsqueeze(1))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs = product(grad, weight) if ctx.needs_input_grad[0] else None
+        for_bias = grad.sum(1) if ctx.needs_input_grad[2] else None
+        if ctx.factors is None:
+            return for_inputs, torch.bmm(grad.mT, inputs), for_bias, None
+        # Detached, or a layer that is applied twice would keep its own graph alive for ever.
+        ctx.factors.append((grad.mT, inputs.detach()))
+        return for_inputs, None, for_bias, None
+
+
+class Contiguous(torch.autograd.Function):
+    """A contiguous copy whose gradient returns to the original's memory order, as earlier layers want it."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.strides = torch.empty_like(values).stride()
+        return values.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.new_empty_strided(grad.shape, ctx.strides).copy_(grad)
+
+
+def dropout(values: Tensor, p: float) -> Tensor:
+    """`F.dropout`, whose random numbers are slow on a CPU."""
+    if not is_compiled(values) or not 0 < p < 1:
+        return F.dropout(values, p)
+    from fedsim.engine.stacked.cpu import dropout
+
+    return dropout.dropout(values, p)

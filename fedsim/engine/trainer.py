@@ -1,0 +1,129 @@
+"""A wave's local steps."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from fedsim.engine.engines import Engine
+from fedsim.engine.facts import ModelFacts
+from fedsim.engine.feed import Feed
+from fedsim.engine.graphs import Eager
+from fedsim.engine.optimizer import RowOptimizer
+from fedsim.experiment.batches import Draws
+from fedsim.state.hooks import Hooks
+from fedsim.state.wave import Wave, WaveRows
+from fedsim.tasks.task import Task
+from fedsim.util.tensors import Rows, cloned, copy_rows
+
+
+class Segment(NamedTuple):
+    """Consecutive rows that take one step together."""
+
+    low: int
+    high: int
+    width: int
+    """The samples in each one's batch, filler included."""
+    has_filler: bool
+
+
+class Trainer:
+    """Takes local steps on any wave's rows: draw a batch, find the gradient, correct it, and descend.
+
+    It owns no tensors. A step reads only the wave's rows and table, so on a GPU it is replayed as a graph.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        task: Task,
+        facts: ModelFacts,
+        optimizer: RowOptimizer,
+        hooks: Hooks,
+        feed: Feed,
+        graphs: Eager,
+    ) -> None:
+        self._engine = engine
+        self._task = task
+        self._facts = facts
+        self._optimizer = optimizer
+        self._hooks = hooks
+        self.feed = feed
+        self._graphs = graphs
+        self._plain_descent = optimizer.is_plain_descent and not hooks.algorithm.overrides("correct")
+        self.steps = {"taken": 0, "replayed": 0}
+        """How many steps this worker has taken, and how many of them were replays of a CUDA graph."""
+
+    def begin(self, wave: Wave, rates: np.ndarray, draws: Draws | None) -> None:
+        """Tell the device of a round at these [step, client] rates."""
+        wave.rows.table.write(wave.shares, rates, self._optimizer.reach(rates), draws)
+
+    def train(self, wave: Wave, draws: Draws, heartbeat: Callable[[], None], update: bool = True) -> None:
+        """Take the steps that `begin` was given. Without `update`, leave the gradient and do not move."""
+        self._engine.layout.set_training(True)
+        finished: list[tuple[Rows, Rows]] = []
+        active = len(wave)
+        width = draws.sample.shape[2]
+        any_filler = bool(draws.sizes.min() < width)
+        for sizes in draws.sizes.tolist():
+            heartbeat()
+            segments = self._segments(sizes, width, any_filler)
+            # Rows that a graph covers after their last step take steps on filler, which are undone below.
+            still_active = len(sizes) - sizes.count(0)
+            covered = min(active, segments[-1].high)
+            if still_active < covered:
+                rows = wave.rows.views(still_active, covered).tensors
+                finished.append((cloned(rows), rows))
+            active = still_active
+            for segment in segments:
+                step = partial(self._step, wave.rows, segment, update)
+                written = partial(_written, wave.rows, segment)
+                replayed = self._graphs.run(("step", wave.rows, segment, update), step, written)
+                self.steps["taken"] += 1
+                self.steps["replayed"] += 1 if replayed else 0
+        for saved, rows in finished:
+            copy_rows(saved, into=rows)
+
+    def _segments(self, sizes: list[int], width: int, any_filler: bool) -> list[Segment]:
+        """Split one step into runs of clients that can share it. Finished clients come last in `sizes`."""
+        smallest = self._facts.smallest_batch
+        sizes_of_active = [size for size in sizes if size]
+        active = len(sizes_of_active)
+        if self._facts.ignores_filler and self._graphs.replays("step"):
+            # Every shape needs a graph of its own, which costs more than filler and idle rows do.
+            high = min(len(sizes), 1 << (active - 1).bit_length())
+            return [Segment(0, high, width, any_filler)]
+        if self._facts.ignores_filler:
+            width = max(*sizes, smallest)
+            return [Segment(0, active, width, has_filler=min(sizes_of_active) < width)]
+        segments = []
+        low = 0
+        for size, clients in groupby(sizes_of_active):
+            high = low + len(list(clients))
+            segments.append(Segment(low, high, max(size, smallest), has_filler=size < smallest))
+            low = high
+        return segments
+
+    def _step(self, rows: WaveRows, segment: Segment, update: bool) -> None:
+        table = rows.table
+        if segment.low == 0:
+            table.advance()
+        views = rows.views(segment.low, segment.high)
+        drawn = np.s_[segment.low : segment.high, : segment.width]
+        real = table.real[drawn] if segment.has_filler else None
+        batch = self.feed.batch(table.sample[drawn], table.variant[drawn], real)
+        rates = views.clients.lr
+        descend = rates if update and self._plain_descent else None
+        outcome = self._engine.gradient(views.model, batch, self._task, views.grad_views, descend)
+        views.tensors["scores"].add_(outcome.scores)
+        if update:
+            self._optimizer.clip(views.grad)
+        self._hooks.correct(views.clients)
+        if update:
+            self._optimizer.step(views.tensors["weights"], views.grad, views.parts, rates, outcome.untouched)
+
+
+def _written(rows: WaveRows, segment: Segment) -> Rows:
+    return rows.views(segment.low, segment.high).tensors | {"cursor": rows.table.cursor}

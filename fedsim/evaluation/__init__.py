@@ -1,0 +1,1 @@
+"""Scoring models on the test and validation sets. Workers share the work."""

@@ -1,0 +1,102 @@
+"""The way from `send` to `update`: waves add their messages, and every worker gets the same aggregate."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsim.algorithm import Message
+from fedsim.exchange.collectives import Group
+from fedsim.exchange.held import HeldMessages
+from fedsim.exchange.sums import Sum
+from fedsim.exchange.uplink import Uplink, When
+from fedsim.state.wave import Wave
+from fedsim.util.seeding import secret_stream
+from fedsim.util.tensors import upload
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """What all of a run's sums over the workers have in common."""
+
+    group: Group
+    like: Tensor
+    """Gives the device and the type."""
+    exact: bool
+
+    def sum(self, size: int) -> Sum:
+        return Sum(size, self.like, self.group, self.exact)
+
+
+class Exchange:
+    """Aggregates one kind of message, once at a time: `clear`, `add` each wave, `start`, and `take`.
+
+    It owns the buffer that is summed. Local steps never touch that, so a sum may run behind them.
+    """
+
+    def __init__(self, reducer: Reducer, uplink: Uplink, noise: float, secret: str) -> None:
+        """`noise` is the standard deviation of the privacy noise on the mean, and `secret` its seed."""
+        self.uplink = uplink
+        self.layout = uplink.layout
+        self.sum = reducer.sum(self.layout.length)
+        self._reducer = reducer
+        self._noise = noise
+        self._secret = secret
+        self.started = When(0)
+        """When the latest sum was started."""
+        self._held = HeldMessages(uplink.settings.aggregate, reducer.group, reducer.like, reducer.exact)
+        self._running = False
+        self._aggregate: Tensor | None = None
+
+    def clear(self) -> None:
+        assert self.wait() is None, "an order must call `update` before it sends the next messages"
+        self.sum.total.zero_()
+
+    def add(self, wave: Wave, message: Message, when: When) -> None:
+        parts = wave.views.parts
+        shares = wave.rows.table.shares[: len(wave)]
+        entries = self.uplink.transmit(message, wave.ids, parts, when)
+        if self.uplink.settings.robust:
+            self._held.add(wave.ids, wave.shares, list(entries.values()))
+        else:
+            for name, rows in entries.items():
+                self.sum.add(rows, shares, self.layout.spans[name].start)
+        changes = self.layout.statistics_changes(parts, self._reducer.like.dtype)
+        if changes is not None:
+            self.sum.add(changes, shares, self.layout.entries_length)
+
+    def start(self, when: When) -> None:
+        """Begin the sum over the workers."""
+        self.started = when
+        like = self._reducer.like
+        if self.uplink.settings.robust:
+            self._held.combine_into(self.sum, self.layout.entries_length)
+        if self._noise and self._reducer.group.rank == 0:
+            # Not torch's generator: on a CPU it keeps 32 bits of a seed, few enough to try them all.
+            random = secret_stream(self._secret, "noise", *when)
+            noise = random.standard_normal((1, self.layout.entries_length), "float32")
+            scale = like.new_full((1,), self._noise, dtype=torch.float64)
+            self.sum.add(upload(noise, like.device, like.dtype), scale)
+        self.sum.start()
+        self._running = True
+
+    def wait(self) -> Tensor | None:
+        """The flat aggregate that was started and has not been taken, if there is one."""
+        if self._running:
+            self._aggregate = self.sum.wait()
+            self._running = False
+        return self._aggregate
+
+    def take(self) -> Tensor | None:
+        """As `wait`, and the exchange is then free for the next one."""
+        aggregate = self.wait()
+        self._aggregate = None
+        return aggregate
+
+    def restore(self, aggregate: Tensor, started: When) -> None:
+        """Hold what `wait` gave when a checkpoint was written."""
+        self.started = started
+        if self._reducer.exact:
+            self._aggregate = aggregate.to(self._reducer.like.device, copy=True)
+        else:
+            self._aggregate = self.sum.total.copy_(aggregate)

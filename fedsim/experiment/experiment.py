@@ -1,0 +1,60 @@
+"""A run's settings, its data and its split, settled once in the parent."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.data import partition
+from fedsim.data.dataset import Dataset
+from fedsim.data.load import prepare
+from fedsim.errors import require
+from fedsim.experiment.plan import Plan
+from fedsim.settings.groups import MAX_ROUNDS
+from fedsim.settings.run import RunSettings, check_combination
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The maths of a run, which is the same wherever it is placed."""
+
+    settings: RunSettings
+    """With every default that depends on the data filled in."""
+    dataset: Dataset
+    plan: Plan
+    members: np.ndarray
+    """The training samples of client 0, then those of client 1, and so on."""
+    class_counts: np.ndarray
+    """[client, class]."""
+
+    def is_logged(self, rounds: int) -> bool:
+        """Whether an evaluation follows when this many rounds are finished."""
+        return rounds == self.plan.rounds or rounds % (self.settings.model.eval_every or 1) == 0
+
+
+def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
+    """Load and split the data, and settle what depends on it."""
+    dataset = prepare(settings.data, scratch)
+    rounds = settings.rounds
+    parts = partition.split(
+        settings.data.partition, dataset.train, dataset.classes, rounds.clients, rounds.seed
+    )
+    rounds = replace(rounds, clients=len(parts))
+    sizes = np.array([len(part) for part in parts])
+    plan = Plan(rounds, settings.rate, sizes, poisson=settings.stages.dp_clip is not None)
+    require(plan.rounds <= MAX_ROUNDS, f"the run has {plan.rounds:,} rounds, and the limit is {MAX_ROUNDS:,}")
+    swa_start = settings.model.swa_start
+    require(
+        swa_start is None or plan.rounds_in(swa_start) <= plan.rounds,
+        f"--swa-start {swa_start} is past the run's {plan.rounds * plan.epochs_per_round:.4g} epochs",
+    )
+    settings = replace(
+        settings,
+        rounds=rounds,
+        rate=replace(settings.rate, warmup_epochs=plan.warmup_epochs),
+        data=replace(settings.data, augment=dataset.augment),
+        model=replace(settings.model, eval_every=settings.model.eval_every or plan.evaluation_gap),
+    )
+    check_combination(settings)
+    counts = partition.class_counts(parts, dataset.train.labels, dataset.classes)
+    return Experiment(settings, dataset, plan, np.concatenate(parts), counts)

@@ -1,0 +1,111 @@
+"""The lines with which a run says what it trains, on what, how, and where."""
+
+import itertools
+from pathlib import Path
+
+from fedsim.experiment.experiment import Experiment
+from fedsim.process import events
+from fedsim.process.spec import WorkerSpec
+
+GLUE = "\N{NO-BREAK SPACE}"
+"""A space at which a line is not wrapped."""
+_MOST_LISTED = 12
+
+
+def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
+    experiment = spec.experiment
+    values = experiment.settings.flat()
+    work = _count(values["tau"], "step") if "tau" in values else _count(values["local_epochs"], "local epoch")
+    lines = [
+        *_placement(spec, started),
+        f"{Path(values['model']).name} ({spec.preflight.weights:,} weights) "
+        f"on {Path(values['dataset']).name}, {values['partition']}; {_count(experiment.plan.rounds, 'round')} of {work}",
+        f"  {_samples(experiment)}",
+        f"  {_classes(experiment)}",
+        f"  {_optimizer(experiment)}",
+        f"  {_schedule(experiment)}",
+    ]
+    if started.round:
+        lines.append(f"  going on after round {started.round:,}")
+    return lines
+
+
+def _placement(spec: WorkerSpec, started: events.Started) -> list[str]:
+    workers = started.workers
+    lines = [
+        f"{spec.experiment.settings.label}: {_count(spec.experiment.plan.clients, 'client')} "
+        f"on {_count(len(workers), 'worker')} over {spec.preflight.placement.backend}; "
+        f"{started.engine} engine, {started.precision}"
+    ]
+    several_hosts = len({worker["host"] for worker in workers}) > 1
+    for worker in workers:
+        where = f"{worker['host']} {worker['device']}" if several_hosts else worker["device"]
+        clients = "a share of each round's clients" if started.stateless else _name_clients(worker["clients"])
+        lines.append(f"  worker {worker['rank']} on {where} (pid {worker['pid']}): {clients}")
+    return lines
+
+
+def _samples(experiment: Experiment) -> str:
+    dataset = experiment.dataset
+    validation = "" if dataset.val is None else f", {len(dataset.val):,} validation"
+    shape = "x".join(map(str, dataset.input_shape))
+    return (
+        f"{len(dataset.train):,} training{validation} and {len(dataset.test):,} test samples of shape {shape}"
+    )
+
+
+def _classes(experiment: Experiment) -> str:
+    """Each class with its number of training samples, so that a stray or an empty one stands out."""
+    names = [name if name.isprintable() else repr(name) for name in map(str, experiment.dataset.class_names)]
+    sizes = experiment.class_counts.sum(axis=0)
+    listed = [f"{name}{GLUE}({size:,})" for name, size in zip(names, sizes, strict=True)][:_MOST_LISTED]
+    rest = sizes[_MOST_LISTED:]
+    if len(rest):
+        spread = f"{rest.min():,} each" if rest.min() == rest.max() else f"{rest.min():,} to {rest.max():,}"
+        listed.append(f"and {len(rest):,} more ({spread})")
+    return f"{len(names):,} classes: {', '.join(listed)}"
+
+
+def _optimizer(experiment: Experiment) -> str:
+    settings = experiment.settings
+    optimizer = settings.optimizer
+    parts = [optimizer.optimizer, f"lr {settings.rate.lr:g}"]
+    if optimizer.optimizer == "adamw":
+        parts.append(f"first beta {optimizer.momentum:g}")
+    elif optimizer.momentum:
+        kind = "Nesterov momentum" if optimizer.nesterov else "momentum"
+        parts.append(f"{kind} {optimizer.momentum:g}")
+    if optimizer.weight_decay:
+        parts.append(f"weight decay {optimizer.weight_decay:g}")
+    if optimizer.clip_grad:
+        parts.append(f"gradients clipped at {optimizer.clip_grad:g}")
+    return ", ".join([*parts, f"batch {settings.rounds.batch_size}"])
+
+
+def _schedule(experiment: Experiment) -> str:
+    rate = experiment.settings.rate
+    drops = [f"x{factor:g} at epoch {epoch:g}" for epoch, factor in rate.milestones()]
+    parts = ["stepwise schedule", *drops] if drops else [f"{rate.schedule} schedule"]
+    if rate.warmup_epochs:
+        parts.append(f"warm-up until epoch {rate.warmup_epochs:.3g}")
+    if rate.scale_lr:
+        parts.append("peak scaled by batch x clients / 128")
+    return ", ".join(parts)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _name_clients(clients: list[int]) -> str:
+    """As in "clients 0-4, 7, 8", or only their number if they are scattered."""
+    # Along a stretch of consecutive clients, the id less the position stays the same.
+    stretches = itertools.groupby(enumerate(clients), lambda pair: pair[1] - pair[0])
+    spans = []
+    for _, pairs in stretches:
+        ids = [str(client) for _, client in pairs]
+        spans.append(f"{ids[0]}-{ids[-1]}" if len(ids) > 2 else ", ".join(ids))
+    if not spans or len(spans) > _MOST_LISTED:
+        return _count(len(clients), "client")
+    noun = "client" if len(clients) == 1 else "clients"
+    return f"{noun} {', '.join(spans)}"

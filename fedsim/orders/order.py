@@ -1,0 +1,62 @@
+"""What an order is, and the steps that it has to arrange. Nothing here imports torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from fedsim.network.clock import Mode
+
+Wave = TypeVar("Wave")
+"""Some clients that train together. An order only hands them on."""
+
+
+class Worker(Protocol[Wave]):
+    """One process's part in a round. Every worker makes the same calls, each on its own clients."""
+
+    round_index: int
+    """The rounds finished before this one."""
+
+    def trained_waves(self) -> Iterable[Wave]:
+        """Each wave in turn, after `Order.receive` and its local steps. The next one may reuse its memory."""
+
+    def waves(self) -> Iterable[Wave]:
+        """The same waves again, as they were kept."""
+
+    def download(self, wave: Wave) -> None:
+        """Give these clients the server's model."""
+
+    def keep(self, wave: Wave) -> None:
+        """Have these clients remember their state, without sending anything."""
+
+    def send(self, wave: Wave) -> None:
+        """Call the algorithm's `send`, add the messages to this round's mean, and `keep`."""
+
+    def commit(self) -> None:
+        """The round can no longer be called off. Call it once, after training and before any `update`."""
+
+    def start_mean(self) -> None:
+        """Begin to average what was sent, over all workers. It runs in the background."""
+
+    def update(self) -> None:
+        """Wait for the mean that was started, and call the algorithm's `update`. Without one, do nothing."""
+
+
+class Order(ABC):
+    """When clients receive, when they send, and when the server moves.
+
+    An algorithm takes one with `order = MyOrder`. It has no state: a mean that is still in flight at the end
+    of a round belongs to the worker, which checkpoints it. A worker has room for one such mean.
+    """
+
+    keeps_model: ClassVar[bool] = False
+    """Clients go on from their own models, so all train in every round. The global model is their mean."""
+    mode: ClassVar[Mode] = "blocking"
+    """How the simulated clock times the round."""
+
+    def receive(self, worker: Worker[Any], wave: Any) -> None:
+        """Prepare a wave for its local steps."""
+        worker.download(wave)
+
+    @abstractmethod
+    def play(self, worker: Worker[Any]) -> None:
+        """One whole round."""

@@ -1,0 +1,1 @@
+"""What the parent and its child processes share: their start, their signs of life and their messages."""

@@ -1,0 +1,76 @@
+"""What workers tell the one process that prints."""
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Trouble = Literal["outside", "freeze", "collective", "code", "final"]
+"""The kind of a failure, from which the advice follows.
+
+outside: a killed process, a full disk, too little memory. freeze: one worker made no progress.
+collective: the workers could not reach each other. code: an exception. final: a resume would end alike.
+"""
+
+
+@dataclass(frozen=True)
+class Started:
+    """The workers are ready, and the logs have been put back to the round from which they go on."""
+
+    workers: list[dict[str, Any]]
+    stateless: bool
+    engine: str
+    precision: str
+    wave: int
+    round: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    values: dict[str, Any]
+    """To be merged into run.json."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    round: int
+    samples: int
+    loss: float
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    row: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ended:
+    """How a worker's run ended."""
+
+    status: str
+    """As in run.json; or `refused` for bad input, or `lost` when the cause is another worker's."""
+    round: int = 0
+    cause: str = ""
+    details: str = ""
+    """The traceback."""
+    trouble: Trouble = "outside"
+
+
+Event = Started | Note | Facts | Progress | Evaluated | Ended
+
+
+def describe_worker(rank: int, device: str, clients: list[int]) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "device": device,
+        "clients": clients,
+    }

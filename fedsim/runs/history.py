@@ -1,0 +1,61 @@
+"""What a run has done so far, apart from its tensors. Every worker keeps the same one."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from fedsim.runs.metrics import PERSONAL_NAMES
+
+SCORE_UNIT = 2**20
+"""In fixed point, a total depends neither on the order of clients nor on where a run was resumed."""
+
+
+@dataclass
+class History:
+    """Plain numbers only, since it is part of a checkpoint."""
+
+    round: int = 0
+    """Rounds finished."""
+    samples: int = 0
+    drift: float = 0.0
+    scores: dict[str, int] = field(default_factory=dict)
+    """The training loss and metrics since the last row, summed in units of 1 / `SCORE_UNIT`."""
+    compute_s: float = 0.0
+    comm_s: float = 0.0
+    wall_s: float = 0.0
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any], has_personal: bool) -> Self:
+        return cls(**(saved if "scores" in saved else _from_format_1(saved, has_personal)))
+
+    @property
+    def logged(self) -> dict[str, Any]:
+        """The last row."""
+        return self.rows[-1] if self.rows else {"round": 0, "samples": 0}
+
+    def add_scores(self, totals: dict[str, int]) -> None:
+        for name, total in totals.items():
+            self.scores[name] = self.scores.get(name, 0) + total
+
+    def mean_scores(self) -> dict[str, float | None]:
+        """Since the last row. They are None if every client dropped out."""
+        samples = self.samples - self.logged["samples"]
+        return {name: total / SCORE_UNIT / samples if samples else None for name, total in self.scores.items()}
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        self.scores = {}
+
+
+def _from_format_1(saved: dict[str, Any], has_personal: bool) -> dict[str, Any]:
+    history = {key: value for key, value in saved.items() if key not in ("loss", "right", "averaged")}
+    history["scores"] = {"loss": saved["loss"], "acc": 100 * SCORE_UNIT * saved["right"]}
+    if has_personal:
+        history["rows"] = [_name_personal_figures(row) for row in saved["rows"]]
+    return history
+
+
+def _name_personal_figures(row: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 logged the figures of clients' own models under the global model's names."""
+    moved = {new: row[old] for old, new in PERSONAL_NAMES.items() if old in row}
+    return row | {old: None for old in PERSONAL_NAMES if old in row} | moved

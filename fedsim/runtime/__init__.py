@@ -1,1 +1,0 @@
-"""Running a simulation: processes, rounds, checkpoints and progress."""

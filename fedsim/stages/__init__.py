@@ -1,1 +1,0 @@
-"""What happens to messages between `send` and `update`: faults, compression, privacy, robust rules."""

@@ -1,0 +1,120 @@
+"""An experiment's model and state on one device. The preflight and each worker build the same ones."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fedsim.adapter.devices import Redirect, move_other_tensors
+from fedsim.adapter.forward import Forward
+from fedsim.adapter.hidden_state import HiddenState
+from fedsim.adapter.snapshot import undone
+from fedsim.engine import probe
+from fedsim.engine.feed import Feed
+from fedsim.engine.optimizer import RowOptimizer
+from fedsim.errors import require
+from fedsim.exchange.message import MessageLayout
+from fedsim.exchange.uplink import Uplink
+from fedsim.experiment.experiment import Experiment
+from fedsim.models import catalog
+from fedsim.orders import order_of
+from fedsim.state.layout import Layout
+from fedsim.state.schema import ClientSchema
+from fedsim.state.server import ServerState
+from fedsim.tasks.classification import Classification
+from fedsim.tasks.task import Task
+from fedsim.util import usercode
+from fedsim.util.seeding import derive
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is trained, on what, and to what end. It is the same under every algorithm."""
+
+    layout: Layout
+    feed: Feed
+    """The training set."""
+    task: Task
+    is_users_model: bool
+
+
+@dataclass(frozen=True)
+class AlgorithmState:
+    """What the algorithm and the stages hold on the server and on each client."""
+
+    server: ServerState
+    schema: ClientSchema
+    uplink: Uplink
+    gradient_uplink: Uplink | None
+    """For an algorithm that has rounds in lockstep."""
+
+
+def build_problem(experiment: Experiment, device: torch.device) -> Problem:
+    settings = experiment.settings
+    dataset = experiment.dataset
+    # On the CPU whatever it says, so that every worker on any device draws the same weights.
+    with Redirect(torch.device("cpu")):
+        module = catalog.build(
+            settings.model.model, dataset.input_shape, dataset.classes, settings.rounds.seed
+        )
+    has_doubles = any(weight.dtype == torch.float64 for weight in module.parameters())
+    dtype = torch.float64 if has_doubles else torch.float32
+    feed = Feed(dataset, dataset.train, device, dtype)
+    is_users = usercode.is_reference(settings.model.model)
+    with usercode.user_errors("cannot use the model"):
+        module.to(device, dtype)
+        layout = _study(module, feed, experiment) if is_users else Layout(module, settings.algorithm.personal)
+    require(layout.shared["weights"], f"{settings.label} keeps all of this model's weights personal")
+    return Problem(layout, feed, Classification(dataset.classes), is_users)
+
+
+def _study(module: nn.Module, feed: Feed, experiment: Experiment) -> Layout:
+    """Find out how a user's model must be called, and what its clients must keep."""
+    dataset = experiment.dataset
+    samples = feed.spread(probe.SAMPLES)
+    move_other_tensors(module, samples.device)
+    forward = Forward(module)
+    # Its own `train` may freeze weights.
+    forward.set_training(True)
+    with usercode.user_errors(f"the model fails on a batch of shape {[3, *dataset.input_shape]}"):
+        with undone(module):
+            forward.adapt(samples[:3], dataset.classes, dataset.label_values)
+        hidden = HiddenState(forward, samples)
+    forward.set_training(True)
+    return Layout(forward, experiment.settings.algorithm.personal, hidden.carried, hidden.require_unchanged)
+
+
+def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
+    settings = experiment.settings
+    algorithm = settings.algorithm
+    seed = settings.rounds.seed
+    clients = experiment.plan.clients
+    keeps_model = order_of(algorithm).keeps_model
+    # Under privacy a model has only constant statistics.
+    averages_statistics = not keeps_model and not settings.stages.dp_clip
+    torch.manual_seed(derive(seed, "start"))
+    with usercode.user_errors(settings.label):
+        server = ServerState(layout, algorithm, clients, seed, averages_statistics)
+
+    def uplink_for(name: str, shapes: dict[str, torch.Size]) -> Uplink:
+        return Uplink(name, MessageLayout(shapes, server.statistics), settings.stages, layout, clients, seed)
+
+    uplink = uplink_for("round", server.hook_facts.shapes)
+    gradient_uplink = None
+    optimizer_state = RowOptimizer(settings.optimizer).initial_state(server.model["weights"])
+    if algorithm.overrides("lockstep"):
+        gradient_uplink = uplink_for("lockstep", {"grad": server.hooks.server.x.shape})
+        server.optimizer = {key: zeros.clone() for key, zeros in optimizer_state.items()}
+        if settings.optimizer.keep_momentum:
+            optimizer_state = server.optimizer
+    schema = ClientSchema(
+        model=server.shared,
+        personal=server.personal,
+        algorithm={f"state/{name}": row for name, row in server.hooks.initial.items()},
+        optimizer=optimizer_state,
+        compressors=uplink.state,
+        gradient_compressors=gradient_uplink.state if gradient_uplink else {},
+        keeps_model=keeps_model,
+        keeps_optimizer=settings.optimizer.keep_momentum,
+    )
+    return AlgorithmState(server, schema, uplink, gradient_uplink)

@@ -1,0 +1,149 @@
+"""Choosing a run's engine and precision, by what each is seen to do with this model and data."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedsim.engine.checks.engines import faithful_plain, why_not_tuned
+from fedsim.engine.checks.precision import has_bf16, why_blurred, why_not_bf16
+from fedsim.engine.checks.reference import Reference, StepShape
+from fedsim.engine.engines import Engine, Plain, Tuned
+from fedsim.engine.facts import ModelFacts
+from fedsim.errors import require
+from fedsim.exchange.collectives import Group
+from fedsim.experiment.experiment import Experiment
+from fedsim.process.spec import WorkerSpec
+from fedsim.runs.folder import RunFolder
+from fedsim.startup.build import Problem
+
+SMALL_BATCH = StepShape(size=4, steps=2)
+_SEVERAL_STEPS_BYTES = {"cpu": 2**25, "cuda": 2**29}
+"""A batch with more activations than this is never in a wave, and is slow: it is tried only once."""
+_INPUTS_TO_ROUND = 2**20
+
+Note = Callable[[str], None]
+
+
+def choose_engine(spec: WorkerSpec, problem: Problem, group: Group, note: Note) -> Engine:
+    """All workers get the same one. Raises `BadInput` if none trains the model as PyTorch does."""
+    _note_how_it_is_called(problem, note)
+    return _Choice(spec, problem, group, note).engine()
+
+
+def refuse_early(experiment: Experiment, problem: Problem, facts: ModelFacts, trains_here: bool) -> None:
+    """The quick part of the workers' checks, on the CPU, before a run has a folder."""
+    reference = Reference(problem.layout, problem.feed.spread, problem.task)
+    batches = [batch for batch in batches_to_try(experiment, problem, facts) if batch.steps > 1]
+    plain = Plain(problem.layout, bf16=False, channels_last=facts.channels_last)
+    if problem.is_users_model:
+        plain = faithful_plain(reference, batches, facts.channels_last)
+    if not trains_here:
+        return  # A GPU has other kernels, which its worker tries.
+    if experiment.settings.engine.engine == "tuned":
+        _require_tuned(why_not_tuned(reference, batches))
+    if experiment.settings.engine.precision == "bf16" and problem.is_users_model:
+        _require_bf16(why_not_bf16(plain, reference, batches[-1], forced=True))
+
+
+def batches_to_try(experiment: Experiment, problem: Problem, facts: ModelFacts) -> list[StepShape]:
+    """The run's shortest batch and its longest. The test suite has tried the built-in models on those."""
+    if not problem.is_users_model:
+        return [SMALL_BATCH]
+    plan = experiment.plan
+    last = plan.sizes % plan.batch if plan.settings.local_epochs else plan.batch
+    sizes = np.maximum(np.r_[plan.batch, last[last > 0]], facts.smallest_batch)
+    room = _SEVERAL_STEPS_BYTES[problem.layout.device.type]
+    batches = [
+        StepShape(size, steps=3 if size * facts.sample_bytes <= room else 1)
+        for size in sorted({int(sizes.min()), int(sizes.max())})
+    ]
+    return batches if batches[0].steps > 1 else [SMALL_BATCH, *batches]
+
+
+class _Choice:
+    """The engine is chosen in fp32, and the precision on that engine. So bf16 never costs the engine."""
+
+    def __init__(self, spec: WorkerSpec, problem: Problem, group: Group, note: Note) -> None:
+        self._experiment = spec.experiment
+        self._facts = spec.preflight.model_facts
+        self._problem = problem
+        self._group = group
+        self._note = note
+        self._reference = Reference(problem.layout, problem.feed.spread, problem.task)
+        self._batches = batches_to_try(spec.experiment, problem, self._facts)
+        reads = spec.resume and group.rank == 0
+        self._earlier = group.all_gather(RunFolder(spec.folder).read_info() if reads else {})[0]
+        """What a run that is being resumed has recorded."""
+
+    def engine(self) -> Engine:
+        engine = self._tuned() or self._plain()
+        return replace(engine, bf16=self._uses_bf16(engine))
+
+    def _tuned(self) -> Engine | None:
+        wanted = self._experiment.settings.engine.engine
+        if wanted == "plain" or (wanted == "auto" and self._earlier.get("engine") == "plain"):
+            return None
+        reason = self._anyones(why_not_tuned(self._reference, self._batches))
+        if reason is None:
+            return Tuned(self._problem.layout, bf16=False)
+        if wanted == "tuned":
+            _require_tuned(reason)
+        self._note(f"The plain engine runs this model, not the tuned one: {reason}")
+        return None
+
+    def _plain(self) -> Engine:
+        engine = faithful_plain(self._reference, self._batches, self._facts.channels_last)
+        return replace(engine, channels_last=all(self._group.all_gather(engine.channels_last)))
+
+    def _uses_bf16(self, engine: Engine) -> bool:
+        wanted, layout = self._experiment.settings.engine.precision, self._problem.layout
+        if wanted == "fp32" or layout.dtype != torch.float32:
+            return False
+        # It takes several samples to see whether they can be told apart.
+        batch = max(self._batches[-1], SMALL_BATCH, key=lambda batch: batch.size)
+        if wanted == "bf16":
+            _require_bf16(self._anyones(why_not_bf16(engine, self._reference, batch, forced=True)))
+            return True
+        if self._earlier.get("precision") == "fp32" or not all(
+            self._group.all_gather(has_bf16(layout.device))
+        ):
+            return False
+        reason = self._anyones(
+            self._why_inputs_blur() or why_not_bf16(engine, self._reference, batch, forced=False)
+        )
+        if reason:
+            self._note(f"This run computes in fp32, not bf16: {reason}")
+        return reason is None
+
+    def _why_inputs_blur(self) -> str | None:
+        dataset = self._experiment.dataset
+        if dataset.images:
+            return None  # Pixels have no more bits than bf16.
+        count = np.clip(_INPUTS_TO_ROUND // np.prod(dataset.input_shape), 16, 2048)
+        return why_blurred(self._problem.feed.spread(min(int(count), len(dataset.train))))
+
+    def _anyones(self, reason: str | None) -> str | None:
+        return next(filter(None, self._group.all_gather(reason)), None)
+
+
+def _require_tuned(why_not: str | None) -> None:
+    require(why_not is None, f"--engine tuned cannot be used: {why_not}; leave out --engine")
+
+
+def _require_bf16(why_not: str | None) -> None:
+    require(why_not is None, f"--precision bf16 cannot be used: {why_not}; leave out --precision")
+
+
+def _note_how_it_is_called(problem: Problem, note: Note) -> None:
+    layout = problem.layout
+    head = layout.forward.heads[True]
+    if head.key is not None:
+        note(f"The loss uses output {head.key!r} of the model, and none of its others")
+    if head.activation:
+        note(f"The model ends in a {head.activation}, which the loss does not apply again")
+    for name, module in layout.module.named_modules():
+        if module in layout.frozen_modules and any(weight.requires_grad for weight in module.parameters()):
+            note(f"The model's part {name} was left in eval(), and trains in that mode")
+            break

@@ -1,0 +1,138 @@
+"""How many clients train at once, and whether a run fits in memory."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fedsim.engine.facts import ModelFacts
+from fedsim.errors import require
+from fedsim.experiment.experiment import Experiment
+from fedsim.experiment.placement import Placement
+from fedsim.process import machine
+from fedsim.startup.build import AlgorithmState
+
+MB = 2**20
+GB = 2**30
+# A CPU is fastest while a wave stays near its last cache. A GPU gains until its kernels are large, and
+# from there on grouped convolutions are no faster than separate ones.
+_CPU_WAVE = 32 * MB
+_GPU_WAVE = 4 * GB
+_GPU_CLIENT = 400 * MB
+_CPU_EVALUATION = 16 * MB
+_PROCESS = 150 * MB
+# With its graph's pool and the copies that check a replay, a wave peaks at this multiple of its estimate.
+_WAVE_PEAK = 3
+
+
+@dataclass(frozen=True)
+class GpuRoom:
+    """One worker's bytes of its GPU, and the one budget for its wave, its evaluation and its store.
+
+    Waves and evaluation batches change the rounding, so they follow `total`, which is the same in every
+    run. Only the store, whose place changes no number, looks at what is `free`.
+    """
+
+    total: int
+    free: int
+
+    @property
+    def wave(self) -> int:
+        return min(_GPU_WAVE, self.total // 8)
+
+    @property
+    def evaluation(self) -> int:
+        return min(GB, self.total // 16)
+
+
+def gpu_room(placement: Placement, device: torch.device) -> GpuRoom | None:
+    if device.type != "cuda":
+        return None
+    sharers = placement.devices.count(str(device))
+    free, total = torch.cuda.mem_get_info(device)
+    return GpuRoom(total // sharers, free // sharers)
+
+
+def evaluation_batch(facts: ModelFacts, room: GpuRoom | None) -> int:
+    fits = (room.evaluation if room else _CPU_EVALUATION) // max(1, facts.sample_bytes)
+    return min(max(fits, 32), 2048)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Estimates of what a run takes, in bytes."""
+
+    experiment: Experiment
+    state: AlgorithmState
+    facts: ModelFacts
+
+    @property
+    def batch(self) -> int:
+        return int(self.experiment.plan.batch.max())
+
+    @property
+    def _weights(self) -> int:
+        return self.state.server.model["weights"].nbytes
+
+    @property
+    def client(self) -> int:
+        """Bytes for one client in training: its rows, two gradients and a batch's activations."""
+        rows = sum(row.nbytes for row in self.state.schema.everything.values())
+        return rows + 2 * self._weights + self.batch * self.facts.sample_bytes
+
+    @property
+    def stored(self) -> int:
+        """Bytes that all clients keep by the end of the run, and a round's staged copies."""
+        plan = self.experiment.plan
+        trained = plan.clients * (1 - (1 - plan.participation) ** plan.rounds)
+        return int((trained + plan.cohort_size) * self.state.schema.kept_bytes)
+
+    def wave(self, workers: int, room: GpuRoom | None) -> int:
+        """The most clients that one worker trains at once."""
+        settings = self.experiment.settings.engine
+        plan = self.experiment.plan
+        if settings.deterministic:
+            return 1
+        if room is None:
+            fits = _CPU_WAVE // self.client
+        else:
+            fits = room.wave // self.client if self.client < _GPU_CLIENT else 1
+        return max(1, min(settings.wave or fits, math.ceil(plan.cohort_size / workers)))
+
+    def store_fits(self, workers: int, wave: int, room: GpuRoom) -> bool:
+        """Whether what clients keep can lie on the GPU, and still leave a margin for its libraries."""
+        left = room.free - _WAVE_PEAK * wave * self.client - room.evaluation
+        return self.stored / workers < 0.75 * left
+
+    def check(self, placement: Placement) -> None:
+        """Refuse a run that cannot fit, with the largest part of it and what would shrink that."""
+        plan = self.experiment.plan
+        workers = len(placement.devices)
+        wave = self.wave(workers, None) if self.experiment.settings.engine.wave else 1
+        robust = self.experiment.settings.stages.robust
+        messages = 2 * plan.cohort_size * self.state.uplink.layout.length * 4 if robust else 0
+        on_device = {
+            "training; lower --batch-size, --wave or --workers": workers * wave * self.client,
+            "copies of the model; lower --workers": workers * 4 * self._weights,
+            "messages that --aggregate compares; lower --cohort": messages,
+        }
+        # A checkpoint brings every worker's clients to the first.
+        remedy = "state that clients keep; lower --clients, or keep less (momentum, controls, error feedback)"
+        on_host = {remedy: self.stored * (2 * workers - 1) // workers, "workers": workers * _PROCESS}
+        if placement.devices[0] == "cpu":
+            _require_room(on_host | on_device, machine.memory(), "memory")
+            return
+        data = workers * self.experiment.dataset.train.inputs().nbytes
+        on_device["the data set, which each worker holds; lower --train-samples"] = data
+        room = sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in set(placement.devices))
+        _require_room(on_device, room, "GPU memory")
+        _require_room(on_host, machine.memory(), "memory")
+
+
+def _require_room(parts: dict[str, int], room: int, what: str) -> None:
+    largest = max(parts, key=parts.__getitem__)
+    require(
+        sum(parts.values()) <= room,
+        f"this run needs about {sum(parts.values()) / GB:,.1f} GiB of {what}, and there are {room / GB:,.1f}."
+        f"\n{parts[largest] / GB:,.1f} GiB of it is for {largest}.",
+    )

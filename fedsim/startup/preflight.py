@@ -1,0 +1,58 @@
+"""Trying an experiment out on the CPU, so that bad input is refused before any worker starts."""
+
+import platform
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import fedsim
+from fedsim.engine import probe
+from fedsim.errors import require
+from fedsim.experiment.experiment import Experiment
+from fedsim.experiment.placement import Share, place
+from fedsim.experiment.privacy import account
+from fedsim.process import machine
+from fedsim.process.spec import Preflight
+from fedsim.startup.build import build_problem, build_state
+from fedsim.startup.engine_choice import refuse_early
+from fedsim.startup.memory import Footprint
+from fedsim.util import usercode
+
+
+def run_preflight(experiment: Experiment, share: Share) -> Preflight:
+    settings = experiment.settings
+    plan = experiment.plan
+    gpus = list(range(torch.cuda.device_count())) if settings.placement.device != "cpu" else []
+    gpus = gpus if gpus and torch.cuda.is_available() else []
+    wanted = replace(settings.placement, workers=share.workers or settings.placement.workers)
+    placement = place(wanted, plan.cohort_size, *share.of(gpus, machine.cores()))
+    if settings.engine.deterministic:
+        # A kernel's sums depend on how many threads share them.
+        placement = replace(placement, threads=1)
+
+    problem = build_problem(experiment, torch.device("cpu"))
+    state = build_state(experiment, problem.layout)
+    with usercode.user_errors(f"the model fails on a batch of shape {[3, *experiment.dataset.input_shape]}"):
+        facts = probe.find_facts(problem.layout, problem.task, problem.feed.spread(probe.SAMPLES))
+    require(
+        not (settings.stages.dp_clip and facts.changes_buffers),
+        "what this model changes as it runs, such as BatchNorm's running statistics, would leave each client "
+        "without privacy noise; use a model without any, such as cnn-gn, resnet18-gn or cnn2",
+    )
+    Footprint(experiment, state, facts).check(placement)
+    refuse_early(experiment, problem, facts, trains_here=placement.devices[0] == "cpu")
+    privacy = None
+    if settings.stages.dp_clip:
+        logged = [number for number in range(1, plan.rounds + 1) if experiment.is_logged(number)]
+        privacy = account(settings.stages, plan.participation, logged)
+
+    versions = {"fedsim": fedsim.__version__, "python": platform.python_version(), "numpy": np.__version__}
+    hardware: dict[str, object] = {
+        "cpu": machine.processor(),
+        "cores": machine.cores(),
+        "memory_gib": round(machine.memory() / 2**30, 1),
+        "gpus": [torch.cuda.get_device_name(gpu) for gpu in gpus],
+    }
+    versions["torch"] = str(torch.__version__)
+    return Preflight(placement, facts, problem.layout.size["weights"], privacy, versions, hardware)

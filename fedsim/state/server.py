@@ -1,0 +1,58 @@
+"""The server's tensors, and what a client receives of them."""
+
+from dataclasses import dataclass
+
+from fedsim.algorithm import Algorithm
+from fedsim.state.hooks import Hooks
+from fedsim.state.layout import KINDS, STATISTICS, Layout
+from fedsim.util.tensors import Rows
+
+
+@dataclass(frozen=True)
+class Download:
+    """What a client starts a round from. This is the only way in which it gets the server's model."""
+
+    model: Rows
+    """The shared columns of each kind: one row for all clients, or a row for each."""
+
+
+class ServerState:
+    """One process's copy of the server.
+
+    It owns the global model's row. The `server.x` that hooks see is a view of that row's shared weights.
+    Every process advances its copy with the same mean, so the copies stay equal without being sent.
+    """
+
+    def __init__(
+        self, layout: Layout, algorithm: Algorithm, clients: int, seed: int, averages_statistics: bool
+    ) -> None:
+        self.model = layout.read()
+        """One row of each kind. Its personal columns keep their first values."""
+        parts = layout.parts(self.model)
+        self.shared = {kind: parts[kind] for kind in KINDS if kind in parts}
+        """Views of the columns that all clients have in common."""
+        self.personal = {key: part for key, part in parts.items() if key not in KINDS}
+        """Views of the others, which each client starts from once."""
+        travelling = STATISTICS if averages_statistics else ()
+        self.statistics = {kind: parts[kind] for kind in travelling if kind in parts}
+        """Those of the shared columns that travel beside each message, and move by their mean change."""
+        self.optimizer: Rows = {}
+        """The one optimizer state of clients in lockstep."""
+        self._algorithm = algorithm
+        self._clients = clients
+        self._seed = seed
+        self.start_algorithm()
+        self.hook_facts = self.hooks.rehearse()
+
+    def start_algorithm(self) -> None:
+        """Call the algorithm's `init` on the model as it is now."""
+        self.hooks = Hooks(self._algorithm, self.shared["weights"][0], self._clients, self._seed)
+
+    def download(self) -> Download:
+        return Download(self.shared)
+
+    def tensors(self) -> Rows:
+        """All that a round may change, under the names that a message to the user gives."""
+        model = {f"global model's {kind}": row for kind, row in self.model.items()}
+        state = {f"server.state[{name!r}]": value for name, value in self.hooks.server.state.items()}
+        return model | state | self.optimizer

@@ -1,0 +1,1 @@
+"""A worker process: its rounds, its logs and its checkpoints."""

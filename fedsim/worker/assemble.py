@@ -1,0 +1,158 @@
+"""Putting a worker's parts together."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fedsim.engine.engines import Engine, Tuned
+from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.trainer import Trainer
+from fedsim.errors import require
+from fedsim.evaluation.evaluator import Evaluator
+from fedsim.exchange.exchange import Exchange, Reducer
+from fedsim.exchange.uplink import Uplink, faulty_clients
+from fedsim.experiment.batches import Batches
+from fedsim.experiment.experiment import Experiment
+from fedsim.experiment.placement import assign_workers, count_waves
+from fedsim.experiment.privacy import new_secret
+from fedsim.orders import order_of
+from fedsim.process.spec import WorkerSpec
+from fedsim.startup import tuning
+from fedsim.startup.build import AlgorithmState, Problem, build_problem, build_state
+from fedsim.startup.engine_choice import choose_engine
+from fedsim.startup.memory import Footprint, evaluation_batch, gpu_room
+from fedsim.startup.replaying import make_graphs
+from fedsim.state.store import ClientStore, ResidentStore
+from fedsim.state.wave import WaveShape
+from fedsim.util.tensors import upload
+from fedsim.worker import replicas
+from fedsim.worker.clients import HostedClients
+from fedsim.worker.control import Control
+from fedsim.worker.federation import Federation
+from fedsim.worker.lockstep import LockstepWorker
+from fedsim.worker.metrics import TrainMetrics
+from fedsim.worker.rounds import RoundWorker
+
+# Each resident wave has graphs of its own.
+_MOST_RESIDENT_WAVES = 8
+
+Checkpoint = dict[str, Any]
+
+
+class Assembled(NamedTuple):
+    federation: Federation
+    evaluator: Evaluator
+    engine: Engine
+    identity: Checkpoint
+    """What each checkpoint records, so that a resume is assembled in the same way."""
+
+
+def assemble(
+    spec: WorkerSpec, device: torch.device, control: Control, earlier: Checkpoint, note: Callable[[str], None]
+) -> Assembled:
+    """`earlier` is the checkpoint of a run that is being resumed, and is otherwise empty."""
+    experiment = spec.experiment
+    settings = experiment.settings
+    group = control.group
+    problem = build_problem(experiment, device)
+    layout = problem.layout
+    replicas.start_alike(replicas.module_tensors(layout.module), group)
+    state = build_state(experiment, layout)
+    server = state.server
+    tuning.configure_kernels()
+    replicas.start_alike(server.tensors() | state.schema.algorithm, group)
+    constants = replicas.fingerprint(layout)
+    require(
+        np.isclose(earlier.get("constants", constants), constants, rtol=1e-6, atol=0),
+        "the model's frozen weights are not those that this run began with; "
+        "put back the file that they come from, or seed the generator that draws them",
+    )
+
+    engine = choose_engine(spec, problem, group, note)
+    layout.drop_own_weights(server.model)
+    _mislabel_faulty_clients(experiment, problem)
+    store = _make_store(spec, problem, state, engine, control, earlier.get("waves", []))
+    graphs = make_graphs(settings, layout, state, note)
+    facts = spec.preflight.model_facts
+    optimizer = RowOptimizer(settings.optimizer)
+    clients = HostedClients(
+        experiment.plan,
+        Batches(experiment.plan, experiment.members, no_lone=facts.smallest_batch > 1),
+        store,
+        Trainer(engine, problem.task, facts, optimizer, server.hooks, problem.feed, graphs),
+        TrainMetrics(problem.task.scores, device, earlier["history"]["round"] if earlier else 0),
+        graphs,
+        control,
+    )
+
+    reducer = Reducer(group, server.hooks.server.x, exact=settings.engine.deterministic)
+    # A run of format 1 had no secret, and goes on with a fresh one.
+    secret = earlier.get("secret") or group.all_gather(new_secret(settings.stages))[0]
+
+    def exchange_for(uplink: Uplink) -> Exchange:
+        return Exchange(reducer, uplink, _noise_on_the_mean(spec), secret)
+
+    plan = experiment.plan
+    order = order_of(server.hooks.algorithm)()
+    rounds = RoundWorker(order, plan, server, clients, exchange_for(state.uplink), graphs, control)
+    lockstep = None
+    if state.gradient_uplink:
+        exchange = exchange_for(state.gradient_uplink)
+        lockstep = LockstepWorker(plan, server, clients, exchange, optimizer, facts.unused, control)
+    federation = Federation(plan, layout, server, clients, rounds, lockstep, reducer, graphs, control, secret)
+
+    batch = evaluation_batch(facts, gpu_room(spec.preflight.placement, device))
+    evaluator = Evaluator(experiment, engine, problem.task, facts, batch, store, reducer, control.heartbeat)
+    identity = {"constants": constants, "waves": group.all_gather(store.shape.clients)}
+    return Assembled(federation, evaluator, engine, identity)
+
+
+def _make_store(
+    spec: WorkerSpec,
+    problem: Problem,
+    state: AlgorithmState,
+    engine: Engine,
+    control: Control,
+    earlier_waves: list[int],
+) -> ClientStore:
+    experiment = spec.experiment
+    plan = experiment.plan
+    group = control.group
+    layout = problem.layout
+    facts = spec.preflight.model_facts
+    footprint = Footprint(experiment, state, facts)
+    room = gpu_room(spec.preflight.placement, layout.device)
+    wave = footprint.wave(group.size, room) if isinstance(engine, Tuned) else 1
+    if len(earlier_waves) == group.size and not experiment.settings.engine.wave:
+        # A larger card would allow larger waves, which round differently.
+        wave = min(wave, earlier_waves[group.rank])
+    width = max(footprint.batch, facts.smallest_batch)
+    shape = WaveShape(wave, int(plan.steps.max()), width, len(problem.task.scores))
+
+    fits = room is None or footprint.store_fits(group.size, wave, room)
+    hosted = int((assign_workers(plan.samples, group.size) == group.rank).sum())
+    waves = count_waves(hosted, wave)
+    same_waves_always = plan.participation == 1 and state.schema.kept
+    if same_waves_always and (waves == 1 or (fits and waves <= _MOST_RESIDENT_WAVES)):
+        return ResidentStore(layout, state.schema, shape, waves)
+    return ClientStore(layout, state.schema, shape, layout.device if fits else torch.device("cpu"))
+
+
+def _mislabel_faulty_clients(experiment: Experiment, problem: Problem) -> None:
+    """No two clients share a sample, so a faulty client's wrong targets can replace the true ones."""
+    stages = experiment.settings.stages
+    if stages.faulty and stages.fault == "labels":
+        plan = experiment.plan
+        is_faulty = faulty_clients(stages, plan.clients, plan.settings.seed)
+        samples = experiment.members[is_faulty.repeat(plan.sizes)]
+        targets = experiment.dataset.train.labels.copy()
+        targets[samples] = problem.task.mislabel(targets[samples])
+        problem.feed.targets = upload(targets, problem.layout.device)
+
+
+def _noise_on_the_mean(spec: WorkerSpec) -> float:
+    privacy = spec.preflight.privacy
+    clip = spec.experiment.settings.stages.dp_clip
+    return privacy.noise * clip / spec.experiment.plan.expected_cohort if privacy and clip else 0.0
