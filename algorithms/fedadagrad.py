@@ -19,7 +19,7 @@ class FedAdagrad(FedAdam):
     https://arxiv.org/abs/2003.00295
     """
 
-    server_lr: float = 0.1
+    server_lr: float = 0.03
     """The rate of the server's step."""
     beta1: float = 0.0
     """The decay of the first moment; the paper uses none."""

@@ -21,7 +21,7 @@ class FedDyn(FedAvg):
 
     # The mean h is a momentum that keeps about 1 - alpha * reach of itself each round. The paper's 0.01
     # damps it over hundreds of local steps; over 8 it keeps 97%, and the model oscillates.
-    alpha: float = bounded(0.3, above=0)
+    alpha: float = bounded(1.0, above=0)
     """The weight of the regulariser."""
 
     def init(self, clients: Clients, server: Server) -> None:

@@ -42,4 +42,5 @@ def test_feddyns_default_does_not_oscillate_as_the_papers_does():
     assert min(path_in_a_flat_valley(FedDyn(alpha=0.01))) < -0.5
     path = path_in_a_flat_valley(FedDyn())
     assert path == sorted(path, reverse=True)
-    assert 0 < path[-1] < 0.01
+    # Once h has settled, a round is a gradient step of size 1 / alpha.
+    assert path[-1] / path[-2] == pytest.approx(1 - 0.01 / FedDyn().alpha, abs=1e-3)
