@@ -237,7 +237,7 @@ def _add_legend(figure: Figure, entries: list[tuple[str, Look]]) -> None:
     texts = [_wrapped(label, width - _SAMPLE_WIDTH) for label, _ in entries]
     longest_lines = [max(len(line) for line in text.split("\n")) for text in texts]
     widest_first = sorted((_CHARACTER_WIDTH * count + _SAMPLE_WIDTH for count in longest_lines), reverse=True)
-    columns = max(1, np.count_nonzero(np.cumsum(widest_first) < width))
+    columns = max(1, int(np.count_nonzero(np.cumsum(widest_first) < width)))
     rows = math.ceil(len(entries) / columns)
     extra_lines = sum(text.count("\n") for text in texts)
     figure.set_figheight(figure.get_figheight() + _LINE_HEIGHT * (rows + extra_lines))

@@ -62,7 +62,7 @@ def legend_labels(comparison: Comparison, key: str | None) -> dict[Group, str]:
     keys = [each for each in comparison.keys[1:] if each not in in_titles]
     with_algo = key != "algo" and varies(comparison.groups, "algo")
     places = {group: panel.name for panel in panels for group in panel.groups}
-    labels = {}
+    labels: dict[Group, str] = {}
     for method in _methods(comparison, panels, across_algos=key == "algo"):
         words = [_word(each, method, places) for each in keys]
         words = [word for word in words if word]
@@ -96,7 +96,7 @@ def _title_keys(comparison: Comparison, parts: list[list[Group]]) -> list[str]:
 def _methods(comparison: Comparison, panels: list[Panel], across_algos: bool) -> list[list[Group]]:
     """The groups of each line in the legend: at most one from each panel."""
     families = [comparison.groups] if across_algos else split(comparison.groups, by(["algo"])).values()
-    methods = []
+    methods: list[list[Group]] = []
     for family in families:
         members = set(family)
         neighbours = [[group for group in panel.groups if group in members] for panel in panels]
