@@ -18,8 +18,8 @@ import torch.distributed as dist
 from fedsim.errors import RunFailed
 from fedsim.launch.launch import scratch_folder
 from fedsim.process import children
-from fedsim.util import usercode
 from fedsim.process.environment import keep_to_loopback
+from fedsim.util import usercode
 
 _PATIENCE = 300.0
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.engine.stacked.kernels import is_compiled
+from fedsim.engine.stacked import cpu
 from fedsim.engine.stacked.tensor import (
     Operand,
     Pending,
@@ -49,15 +49,12 @@ def _conv2d(
         padding = height // 2, width // 2
     stock = partial(_grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
     simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
-    if not simple or not is_compiled(kernel):
+    if not simple or not cpu.serves(kernel):
         return Stacked(stock(images))
-    from fedsim.engine.stacked.cpu import pooled, winograd
-
-    padding, alone = _pair(padding), partial(stock, images)
-    # bf16 is too coarse for Winograd, which rounds partial sums.
-    if not torch.is_autocast_enabled("cpu") and winograd.pays(images, kernel, padding):
-        alone = partial(winograd.conv3x3, images, kernel, offset, padding)
-    return Stacked(Pending(alone, partial(pooled.conv2d, images, kernel, offset, padding)))
+    exact = not torch.is_autocast_enabled("cpu")
+    return Stacked(
+        Pending(*cpu.conv2d(images, kernel, offset, _pair(padding), partial(stock, images), exact))
+    )
 
 
 def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:

@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedsim.engine.stacked import cpu
+
 Factors = list[tuple[Tensor, Tensor]]
 """Pairs of [n, out, batch] and [n, batch, in], whose products add up to a dense weight's gradient."""
 # Up to this batch the product is bound by memory, and gains nothing from bf16.
 _SMALL_BATCH = 32
 _WIDE = 2**18
-
-
-def is_compiled(tensor: Tensor) -> bool:
-    """Whether the loops in `cpu` serve it. They are imported where they are used: a GPU needs no Numba."""
-    return tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None) -> Tensor:
@@ -31,12 +28,10 @@ def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor
     """A batched matrix product whose left side is a gradient, and so may be mostly zeros."""
     batch, outputs = sorted(left.shape[1:])
     is_wide = batch <= _SMALL_BATCH and outputs * right.shape[2] >= _WIDE
-    if is_wide and is_compiled(left):
-        from fedsim.engine.stacked.cpu import dense
-
-        if dense.pays(left):
-            total = left.new_zeros(*left.shape[:2], right.shape[2]) if add_to is None else add_to
-            return dense.add_product(total, left, right)
+    if is_wide and cpu.serves(left):
+        total = cpu.sparse_product(left, right, add_to)
+        if total is not None:
+            return total
     return torch.bmm(left, right) if add_to is None else add_to.baddbmm_(left, right)
 
 
@@ -79,8 +74,4 @@ class Contiguous(torch.autograd.Function):
 
 def dropout(values: Tensor, p: float) -> Tensor:
     """`F.dropout`, whose random numbers are slow on a CPU."""
-    if not is_compiled(values) or not 0 < p < 1:
-        return F.dropout(values, p)
-    from fedsim.engine.stacked.cpu import dropout
-
-    return dropout.dropout(values, p)
+    return cpu.drop_out(values, p) if cpu.serves(values) and 0 < p < 1 else F.dropout(values, p)
