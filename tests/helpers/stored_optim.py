@@ -1,6 +1,6 @@
 """States that `fedsim.optim` saved in release 0.1.0, and where their training ended there.
 
-With that release on the path, `python tests/stored_optim.py` wrote the file.
+With that release on the path, `python tests/helpers/stored_optim.py` wrote the file.
 """
 
 import copy
@@ -15,7 +15,7 @@ from fedsim.algorithms.localsgd import LocalSGD
 from fedsim.algorithms.overlap import Overlap
 from fedsim.check.ranks import Ranks
 
-PATH = Path(__file__).with_name("stored_optim.pt")
+PATH = Path(__file__).parents[1] / "stored" / "optim.pt"
 ALGORITHMS = {"overlap": Overlap(gmf=0.7, alpha=0.6), "localsgd": LocalSGD(gmf=0.5), "scaffold": "scaffold"}
 # The state is saved within a round, and under Overlap with an average in flight.
 BEFORE, AFTER = range(8), range(8, 13)

@@ -6,38 +6,22 @@ import numpy as np
 import pytest
 import running
 import torch
+from rig import Rig, images
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedsim
 from fedsim.adapter.repeatable import NoDropout
-from fedsim.engine import probe
-from fedsim.engine.checks.reference import Reference
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.engine.feed import Feed
 from fedsim.engine.optimizer import RowOptimizer
-from fedsim.engine.trainer import Trainer
 from fedsim.errors import BadInput
-from fedsim.experiment.batches import FLIP, LEFT, SAMPLE, TOP, Batches
-from fedsim.experiment.experiment import build_experiment
+from fedsim.experiment.batches import FLIP, LEFT, SAMPLE, TOP
 from fedsim.models.catalog import MODELS
 from fedsim.settings import algorithms
 from fedsim.settings.groups import OptimizerSettings
-from fedsim.settings.run import resolve
-from fedsim.startup.build import Kit
 from fedsim.state.hooks import Hooks
-from fedsim.state.store import Store
-
-CPU = torch.device("cpu")
-
-
-def images(folder, side=16, sizes=(9, 6, 2)):
-    random, count = np.random.default_rng(0), sum(sizes)
-    x, y = random.integers(256, size=(count, side, side, 3), dtype=np.uint8), np.arange(count) % 3
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    np.savez(folder / "images.npz", x_train=x, y_train=y, x_test=x, y_test=y, client=owners)
-    return {"dataset": str(folder / "images.npz"), "partition": "natural", "augment": True}
 
 
 def small_net(shape, classes):
@@ -45,41 +29,6 @@ def small_net(shape, classes):
         *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, bias=False), nn.Tanh()),
         *(nn.BatchNorm2d(6), nn.Flatten(), nn.LazyLinear(classes)),
     )
-
-
-class Rig:
-    """Clients of unequal size, outside any worker."""
-
-    def __init__(self, folder, data=None, **settings):
-        settings = {"local_epochs": 1, "batch_size": 4, "lr": 0.01, "schedule": "constant"} | settings
-        self.experiment = experiment = build_experiment(resolve((data or images(folder)) | settings), folder)
-        self.kit = kit = Kit(experiment, CPU)
-        self.traits = probe.find_facts(kit.layout, kit.model, kit.samples, experiment.dataset.classes)
-        self.reference = Reference(kit.layout, kit.spread_samples, experiment.dataset.classes)
-        self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
-
-    def train(self, kind, wave, graphs=None, rounds=1, bf16=False):
-        """Every client's rows after its last round."""
-        kit, plan, found = self.kit, self.experiment.plan, []
-        parts = kit.optimizer, kit.hooks, kit.inputs, kit.template, (wave, int(plan.batch.max())), graphs
-        options = {"channels_last": self.traits.channels_last} if kind is Plain else {}
-        trainer = Trainer(kind(kit.layout, bf16, **options), self.traits, *parts)
-        for clients in np.arange(plan.clients).reshape(-1, wave):
-            for number in range(rounds):
-                rates = plan.rates(number, plan.steps[clients])
-                rows = trainer.begin(rates)
-                Store(kit.template, kit.layout.device).load(clients.tolist(), rows.parts)
-                with torch.no_grad():
-                    trainer.train(self.batches.draws(number, clients, trainer.width), rates, lambda: None)
-            found.append(
-                {key: part.clone() for key, part in rows.parts.items()} | {"scores": rows.scores.clone()}
-            )
-        return {key: torch.cat([rows[key] for rows in found]) for key in found[0]}
-
-    def assert_close(self, found, expected, tolerance):
-        for key, rows in expected.items():
-            moved = (rows - self.kit.template.get(key, 0)).double().norm()
-            assert (found[key] - rows).double().norm() <= tolerance * moved, key
 
 
 @pytest.mark.parametrize("model", MODELS)

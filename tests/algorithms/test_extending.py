@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -60,7 +59,7 @@ def test_an_editable_install_does_not_hide_a_users_algorithms_folder(here):
 
 
 def test_the_example_at_blend_1_is_fedavg(here):
-    example = str(Path(__file__).parent.parent / "examples" / "fedcm.py")
+    example = str(ROOT / "examples" / "fedcm.py")
     assert_same(model_of(algo=example, blend=1, server_lr=1), model_of(algo="fedavg", server_lr=1))
 
 

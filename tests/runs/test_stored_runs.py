@@ -3,16 +3,15 @@
 import csv
 import io
 import shutil
-from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from running import STORED
 
 import fedsim
 from fedsim.cli.main import main
 
-STORED = Path(__file__).with_name("stored")
 NAMES = ["blocking", "overlapped", "fedbn", "compressed", "private", "interrupted"]
 # One CPU's kernels round differently from another's.
 TOLERANCE = 1e-4

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from choosing import Chosen, table
-from test_engines import images
+from rig import images
 from torch import nn
 from torch.nn.utils import prune
 

@@ -14,7 +14,8 @@ import numpy as np
 import psutil
 import torch
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored"
 SABOTEUR = Path(__file__).with_name("saboteur.py")
 PATIENCE = 120
 

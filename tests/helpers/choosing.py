@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from test_engines import Rig
+from rig import Rig
 from torch.nn import functional as F
 
 from fedsim.experiment.batches import LABEL

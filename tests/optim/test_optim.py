@@ -8,13 +8,13 @@ import sys
 import time
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import pytest
 import stored_optim
 import torch
 import torch.distributed as dist
 from reference import BASE, EQUAL, assert_same, bare, normed, write_data
+from running import ROOT
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim import lr_scheduler as schedulers
@@ -632,7 +632,7 @@ def test_the_same_holds_in_the_simulator(tmp_path, kind, patience, seen):
 
 
 def test_the_example_learns_under_torchrun(tmp_path):
-    example = Path(__file__).parent.parent / "examples" / "own_loop.py"
+    example = ROOT / "examples" / "own_loop.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     launcher += ["--local-addr=127.0.0.1"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}

@@ -1,19 +1,18 @@
 """The stages in real runs: on the tuned engine, over several workers, and through a resume."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from running import assert_same_run, info, rows, small, weights
+from running import ROOT, assert_same_run, info, rows, small, weights
 from torch import nn
 
 import fedsim
 from fedsim.errors import BadInput
 from fedsim.runs import trace
 
-BEACON = Path(__file__).with_name("beacon.py")
+BEACON = ROOT / "tests/helpers/beacon.py"
 KNOWN = {"algo": f"{BEACON}:Beacon", "model": f"{BEACON}:zeros", "tau": 1}
 KNOWN_WEIGHTS = 9 * 1000 + 1001 * 3
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from choosing import Chosen, table
+from rig import images
 from running import small, weights
-from test_engines import images
 from torch import nn
 
 import fedsim

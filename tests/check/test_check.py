@@ -1,9 +1,9 @@
 """`fedsim check` passes every built-in, and names what is wrong with broken algorithms."""
 
 from contextlib import closing
-from pathlib import Path
 
 import pytest
+from running import ROOT
 
 from fedsim import Algorithm
 from fedsim.check.contract import CLIENTS, Contract
@@ -11,7 +11,7 @@ from fedsim.check.ranks import Ranks
 from fedsim.cli.main import main
 from fedsim.settings import algorithms
 
-EXAMPLE = str(Path(__file__).parent.parent / "examples" / "fedcm.py")
+EXAMPLE = str(ROOT / "examples" / "fedcm.py")
 
 
 @pytest.fixture(scope="module")

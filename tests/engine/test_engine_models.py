@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from test_engines import Rig, images
+from rig import Rig, images
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint

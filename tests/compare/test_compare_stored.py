@@ -14,7 +14,6 @@ from fedsim.cli.compare import main
 from fedsim.errors import BadInput
 from fedsim.runs.folder import FORMAT, RunFolder
 
-STORED = Path(__file__).parent / "stored"
 # The last row of stored/fedbn/metrics.csv, where they are test_acc, test_loss, val_acc and val_loss.
 PERSONAL = {
     "personal_acc": 73.33333333333333,
