@@ -20,7 +20,7 @@ from fedsim.worker.metrics import TrainMetrics
 
 
 class HostedClients:
-    """What can be done with a wave, in any order of round. A client that keeps anything stays on one worker."""
+    """What can be done with a wave, in any order of round. A client that keeps anything never moves."""
 
     def __init__(
         self,
