@@ -19,6 +19,8 @@ from torch.nn import functional as F
 from fedsim.engine.engines import Engine, Plain, Tuned
 from fedsim.engine.probe import may_run_channels_last
 from fedsim.state.layout import Layout
+from fedsim.tasks.classification import Classification
+from fedsim.tasks.task import Batch
 
 CLASSES, STEPS, WORDS = 3, 2, 11
 Tensors = dict[str, Tensor]
@@ -180,7 +182,7 @@ def on_engine(engine: Engine, clients: list[nn.Module], inputs: Tensor, labels: 
     views, grad = layout.views(rows), torch.empty_like(rows["weights"])
     into = [slot.view(grad) for slot in layout.slots["weights"]]
     layout.set_training(True)
-    engine.gradient(views, inputs.clone(), labels, into)
+    engine.gradient(views, Batch(inputs.clone(), labels), Classification(CLASSES), into)
     layout.set_training(False)
     found = {"scores": engine.logits(views, inputs.clone())}
     for slot, view in zip(layout.slots["weights"], into, strict=True):

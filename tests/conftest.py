@@ -33,3 +33,9 @@ def gpus(request):
 @pytest.fixture
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["with_numba", "without_numba"])
+def cpu_kernels(request, monkeypatch):
+    """Runs a test on the CPU's own kernels, and again on torch's, which are what a GPU takes."""
+    monkeypatch.setenv("FEDSIM_NUMBA", "1" if request.param == "with_numba" else "0")

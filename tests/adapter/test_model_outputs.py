@@ -47,10 +47,10 @@ OUTPUTS = {
 def test_it_trains_and_scores_as_its_bare_logits_do(tmp_path, name, engine):
     rig = Chosen(tmp_path, ending_in(OUTPUTS[name]), engine=engine)
     rig.assert_trains_as_in_pytorch(ending_in(lambda net, z, x: z))
-    layout = rig.kit.layout
+    layout = rig.layout
     layout.set_training(False)
-    for inputs in (rig.kit.samples, rig.kit.samples[:1]):
-        found = rig.engine.logits(layout.views(rig.kit.model), inputs[None])[0]
+    for inputs in (rig.feed.spread(8), rig.feed.spread(1)):
+        found = rig.engine.logits(layout.views(rig.start), inputs[None])[0]
         torch.testing.assert_close(found.log_softmax(1), layout.module.head(inputs).log_softmax(1))
 
 
@@ -88,5 +88,5 @@ def test_an_output_that_cannot_be_read_is_refused(tmp_path, model, labels, messa
 def test_a_model_that_fails_on_one_sample_is_never_given_one(tmp_path):
     model = ending_in(lambda net, z, x: z.squeeze().log_softmax(1))
     rig = Chosen(tmp_path, model, table(tmp_path, samples=18))
-    assert rig.traits.smallest_batch == 2
+    assert rig.facts.smallest_batch == 2
     assert rig.train(type(rig.engine), 1)["weights"].isfinite().all()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tomli_w
+from running import STORED
 
 from fedsim import Run
 from fedsim.cli.compare import main

@@ -3,7 +3,6 @@
 import gc
 import random
 
-import numpy as np
 import pytest
 import torch
 from rig import Rig, images
@@ -13,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from fedsim.adapter.repeatable import NoDropout
 from fedsim.engine.checks.engines import why_not_tuned
-from fedsim.engine.checks.reference import Batch
+from fedsim.engine.checks.reference import StepShape
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.engine.stacked import kernels
-from fedsim.experiment.batches import LABEL
 
 
 class Net(nn.Module):
@@ -45,7 +43,7 @@ def rig_for(folder, middle):
 
 
 def refusal(rig):
-    return why_not_tuned(rig.reference, [Batch(4, 3)])
+    return why_not_tuned(rig.reference, [StepShape(4, 3)])
 
 
 def adds_to_a_slice(net, x):
@@ -85,7 +83,7 @@ SERVED = {
 
 
 @pytest.mark.parametrize("name", SERVED)
-def test_the_tuned_engine_serves(tmp_path, name):
+def test_the_tuned_engine_serves(tmp_path, cpu_kernels, name):
     rig = rig_for(tmp_path, SERVED[name])
     assert refusal(rig) is None
     with NoDropout():
@@ -166,15 +164,8 @@ def test_the_plain_engine_keeps_what_a_model_does_to_its_weights(tmp_path):
 
     rig = Rig(tmp_path, images(tmp_path, 11, (8,)), model=model, momentum=0, weight_decay=0, lr=0.05)
     assert refusal(rig)
-    found = rig.kit.layout.state_dict(rig.kit.model | rig.train(Plain, 1))
-    net = model(None, 3)
-    net.load_state_dict(rig.kit.layout.state_dict(rig.kit.model))
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
-    for draws in torch.as_tensor(rig.batches.draws(0, np.array([0]), 4)):
-        optimizer.zero_grad()
-        F.cross_entropy(net(rig.kit.inputs.drawn(draws)[0]), draws[0, :, LABEL]).backward()
-        optimizer.step()
-    torch.testing.assert_close(found, dict(net.state_dict()))
+    found = rig.state_dict(rig.train(Plain, 1))
+    torch.testing.assert_close(found, rig.train_in_pytorch(model(None, 3), client=0))
 
 
 def test_a_dense_layer_that_is_applied_twice_leaves_no_graph_behind(tmp_path):

@@ -15,13 +15,12 @@ import fedsim
 from fedsim.adapter.repeatable import NoDropout
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.engine.feed import Feed
+from fedsim.engine.graphs import Eager
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.errors import BadInput
-from fedsim.experiment.batches import FLIP, LEFT, SAMPLE, TOP
 from fedsim.models.catalog import MODELS
 from fedsim.settings import algorithms
 from fedsim.settings.groups import OptimizerSettings
-from fedsim.state.hooks import Hooks
 
 
 def small_net(shape, classes):
@@ -32,7 +31,7 @@ def small_net(shape, classes):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_tuned_equals_plain_for_every_model(tmp_path, model):
+def test_tuned_equals_plain_for_every_model(tmp_path, cpu_kernels, model):
     large = model.startswith(("res", "vgg", "wrn"))
     # One step of a deep net: over several, ReLUs that flip by rounding part any two runs.
     data = images(tmp_path, 8 if model == "wrn28-10" else 16, (4, 3)) if large else None
@@ -60,7 +59,7 @@ class UsedDirectly(nn.Linear):
 
 @pytest.mark.parametrize("model", [tied, UsedDirectly, "lenet"])
 @pytest.mark.parametrize("momentum", [0, 0.9])
-def test_dense_layers_may_take_their_own_step(tmp_path, model, momentum):
+def test_dense_layers_may_take_their_own_step(tmp_path, cpu_kernels, model, momentum):
     rig = Rig(tmp_path, model=model, momentum=momentum, weight_decay=0, lr=0.1)
     rig.assert_close(rig.train(Tuned, 3), rig.train(Plain, 1), 1e-4)
 
@@ -110,7 +109,7 @@ def test_a_forced_engine_that_cannot_serve_is_refused_before_the_run(tmp_path):
 
 
 def test_finished_passes_take_no_memory(tmp_path):
-    batches, size = Rig(tmp_path, images(tmp_path, 8, (600,)), model="linear").batches, 600 * 5 * 8
+    batches, size = Rig(tmp_path, images(tmp_path, 8, (600,)), model="linear").batches, 600 * 2 * 8
     tracemalloc.start()
     try:
         for number in range(50):
@@ -120,23 +119,29 @@ def test_finished_passes_take_no_memory(tmp_path):
         tracemalloc.stop()
 
 
-class Tape(TorchDispatchMode):
+class Tape(TorchDispatchMode, Eager):
     """Replays a step as a CUDA graph does: the same operations on the same memory, and none of its Python."""
 
     def __init__(self):
         super().__init__()
-        self.tapes, self.replays = {}, 0
+        self.tapes = {}
+        self.replayed = 0
 
-    def run(self, shape, step):
-        if shape not in self.tapes:
-            self.calls = self.tapes[shape] = []
+    def replays(self, kind):
+        return True
+
+    def run(self, key, work, written):
+        if key not in self.tapes:
+            self.calls = self.tapes[key] = []
             with self:
-                return step.take()
-        self.replays += 1
-        for function, args, kwargs, outputs in self.tapes[shape]:
+                work()
+            return False
+        self.replayed += 1
+        for function, args, kwargs, outputs in self.tapes[key]:
             for old, new in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.data.copy_(new)
+        return True
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         assert function is not torch.ops.aten._local_scalar_dense.default, "the step reads a value back"
@@ -158,22 +163,22 @@ def test_a_recorded_step_serves_later_batches_and_rates(tmp_path, settings, monk
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     rig, tape = Rig(tmp_path, schedule="cosine", rounds=3, **settings), Tape()
     rig.assert_close(rig.train(Tuned, 3, tape, rounds=3), rig.train(Tuned, 3, rounds=3), 1e-4)
-    assert tape.replays >= 6
+    assert tape.replayed >= 6
 
 
 @pytest.mark.parametrize("model", ["cnn", "lenet", "cnn2", "resnet18-gn"])
 def test_a_step_off_the_cpu_reads_nothing_back_and_mixes_no_devices(tmp_path, model, monkeypatch):
     """The meta device takes the paths that CUDA does, and holds no values that could be read."""
-    rig, meta = (
-        Rig(tmp_path, images(tmp_path, sizes=(4, 4)), model=model, algo="scaffold"),
-        torch.device("meta"),
-    )
-    kit, dataset = rig.kit, rig.experiment.dataset
-    kit.layout.device, kit.inputs = meta, Feed(dataset, dataset.train, meta, torch.float32)
-    kit.hooks = Hooks(kit.algorithm, kit.hooks.server.x, 2)
-    server = kit.hooks.server
-    server.x, server.state["c"] = server.x.to(meta), server.state["c"].to(meta)
-    kit.template = {key: row.to(meta) for key, row in kit.template.items()}
+    meta = torch.device("meta")
+    rig = Rig(tmp_path, images(tmp_path, sizes=(4, 4)), model=model, algo="scaffold")
+    dataset = rig.experiment.dataset
+    rig.layout.device = meta
+    rig.feed = Feed(dataset, dataset.train, meta, torch.float32)
+    server = rig.state.server.hooks.server
+    server.x = server.x.to(meta)
+    server.state["c"] = server.state["c"].to(meta)
+    schema = rig.state.schema
+    schema.initial.update({key: row.to(meta) for key, row in schema.initial.items()})
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: torch.enable_grad())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
     assert rig.train(Tuned, 2)["weights"].device == meta
@@ -181,12 +186,17 @@ def test_a_step_off_the_cpu_reads_nothing_back_and_mixes_no_devices(tmp_path, mo
 
 def test_augmentation_is_a_crop_of_the_reflected_image_or_its_mirror(tmp_path):
     rig = Rig(tmp_path, local_epochs=100, batch_size=9)
-    draws = rig.batches.draws(0, np.array([0]), 9).reshape(-1, 5)
-    assert [set(draws[:, column]) for column in (TOP, LEFT, FLIP)] == [set(range(9)), set(range(9)), {0, 1}]
-    padded = nn.functional.pad(rig.kit.inputs[:], (4,) * 4, mode="reflect")
-    for image, draw in zip(rig.kit.inputs.drawn(torch.tensor(draws)[None])[0], draws, strict=True):
-        whole = padded[draw[SAMPLE]].flip(2) if draw[FLIP] else padded[draw[SAMPLE]]
-        assert torch.equal(image, whole[:, draw[TOP] : draw[TOP] + 16, draw[LEFT] : draw[LEFT] + 16])
+    draws = rig.batches.draws(0, np.array([0]), 9)
+    samples = draws.sample.ravel()
+    variants = draws.variant.ravel()
+    tops, lefts, flips = np.unravel_index(variants, (9, 9, 2))
+    assert [set(tops), set(lefts), set(flips)] == [set(range(9)), set(range(9)), {0, 1}]
+    padded = nn.functional.pad(rig.feed[:], (4,) * 4, mode="reflect")
+    batch = rig.feed.batch(torch.tensor(samples)[None], torch.tensor(variants)[None], None)
+    assert batch.targets[0].tolist() == rig.experiment.dataset.train.labels[samples].tolist()
+    for image, sample, top, left, flip in zip(batch.inputs[0], samples, tops, lefts, flips, strict=True):
+        whole = padded[sample].flip(2) if flip else padded[sample]
+        assert torch.equal(image, whole[:, top : top + 16, left : left + 16])
 
 
 @pytest.mark.parametrize("length", [100, 60_001])
@@ -197,7 +207,8 @@ def test_rows_step_as_torchs_sgd_does_each_at_its_own_rate(length, nesterov):
     x, grads, rates = torch.randn(2, length), torch.randn(3, 2, length), torch.tensor([[0.1], [0.3]])
     rows = [row.clone() for row in x]
     theirs = torch.optim.SGD([{"params": [rows[0]], "lr": 0.1}, {"params": [rows[1]], "lr": 0.3}], **rule)
-    state = (ours := RowOptimizer(OptimizerSettings(**rule))).state(x)
+    ours = RowOptimizer(OptimizerSettings(**rule))
+    state = {key: zeros.clone() for key, zeros in ours.initial_state(x).items()}
     for grad in grads:
         ours.step(x, grad.clone(), state, rates, [])
         rows[0].grad, rows[1].grad = grad

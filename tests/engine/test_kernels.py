@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -61,7 +61,7 @@ def test_winograd_is_a_convolution(threads, clients, batch, size, padding, input
     assert_same(winograd.conv3x3(*tensors, padding), lambda *own: F.conv2d(*own, padding=padding), tensors)
 
 
-@settings(quick, max_examples=120)
+@settings(quick, max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.integers(1, 3),
     st.sampled_from([1, 4]),
@@ -74,7 +74,7 @@ def test_winograd_is_a_convolution(threads, clients, batch, size, padding, input
     st.booleans(),
 )
 def test_a_pooled_convolution_is_a_convolution_and_a_pool(
-    threads, clients, batch, channels, size, window, padding, then, frozen, biased
+    threads, cpu_kernels, clients, batch, channels, size, window, padding, then, frozen, biased
 ):
     def layer(images, kernel, bias=None):
         return then(F.max_pool2d(F.conv2d(images, kernel, bias, padding=padding), 2))
@@ -89,7 +89,7 @@ def test_a_pooled_convolution_is_a_convolution_and_a_pool(
 
 @pytest.mark.parametrize("channels", [(3, 5), (16, 16)])
 @pytest.mark.parametrize(("size", "padding"), [((1, 1), (2, 2)), ((4, 5), (0, 0)), ((1, 9), (5, 0))])
-def test_frozen_weights_and_tiny_expanded_images(threads, channels, size, padding):
+def test_frozen_weights_and_tiny_expanded_images(cpu_kernels, threads, channels, size, padding):
     images, kernel, bias = operands(3, 1, *channels, size, (3, 3))
 
     def layer(images):
@@ -99,7 +99,7 @@ def test_frozen_weights_and_tiny_expanded_images(threads, channels, size, paddin
     assert_same(stacked(layer, [images]), layer, [images])
 
 
-def test_numpys_numbers_serve_as_settings():
+def test_numpys_numbers_serve_as_settings(cpu_kernels):
     def layer(*own):
         return F.max_pool2d(F.conv2d(*own, padding=(np.int32(1), np.int32(1))), 2)
 
@@ -112,7 +112,7 @@ def relu_then_pool(*own):
     return F.max_pool2d(F.relu(F.conv2d(*own), inplace=True), 2, 2)
 
 
-def test_the_first_of_equals_gets_the_gradient():
+def test_the_first_of_equals_gets_the_gradient(cpu_kernels):
     images, *rest = operands(2, 2, 3, 6, (8, 8), (3, 3))
     # Whole numbers add up to the same in any order.
     tensors = [whole.detach().round().requires_grad_() for whole in (torch.ones_like(images), *rest)]
@@ -120,7 +120,7 @@ def test_the_first_of_equals_gets_the_gradient():
 
 
 @pytest.mark.parametrize("place", [(0, 0), (0, 7), (7, 0), (7, 7)])
-def test_a_pool_hides_no_nan(place):
+def test_a_pool_hides_no_nan(cpu_kernels, place):
     images, *rest = (tensor.detach() for tensor in operands(1, 1, 3, 6, (8, 8), (3, 3)))
     images[0, 0, 0][place] = torch.nan
     expected = relu_then_pool(images[0], *(tensor[0] for tensor in rest))
@@ -129,7 +129,7 @@ def test_a_pool_hides_no_nan(place):
 
 
 @pytest.mark.parametrize("channels", [(3, 6), (16, 32)])
-def test_a_pooled_convolution_runs_under_bf16(channels):
+def test_a_pooled_convolution_runs_under_bf16(cpu_kernels, channels):
     def layer(images, kernel, bias):
         return F.max_pool2d(F.conv2d(images.bfloat16().float(), kernel, bias), 2).relu().float()
 
@@ -150,7 +150,7 @@ def test_the_sparse_product_is_a_product(threads, clients, rows, depth, width):
     torch.testing.assert_close(dense.add_product(target, left, right), expected)
 
 
-def test_a_wide_dense_layer_behind_dropout_has_its_gradients():
+def test_a_wide_dense_layer_behind_dropout_has_its_gradients(cpu_kernels):
     torch.manual_seed(0)
     tensors = [torch.randn(2, *shape, requires_grad=True) for shape in ((5, 4100), (64, 4100))]
     kept = torch.rand(5, 64) < 0.2
@@ -199,7 +199,7 @@ def changed_in_place_later(*own):
     ],
 )
 @pytest.mark.parametrize("channels", [(3, 6), (16, 16)])
-def test_work_that_is_put_off_changes_nothing(layer, channels):
+def test_work_that_is_put_off_changes_nothing(cpu_kernels, layer, channels):
     tensors = operands(2, 6, *channels, (10, 14), (3, 3))
     assert_same(stacked(layer, tensors), layer, tensors)
 
@@ -219,14 +219,14 @@ def in_bf16_and_needed_in_fp32(images, *rest):
 @pytest.mark.parametrize(
     ("layer", "tolerance"), [(in_fp32_and_needed_in_bf16, 1e-5), (in_bf16_and_needed_in_fp32, 1e-2)]
 )
-def test_a_convolution_keeps_the_precision_that_it_was_called_in(layer, tolerance):
+def test_a_convolution_keeps_the_precision_that_it_was_called_in(cpu_kernels, layer, tolerance):
     under_bf16 = torch.autocast("cpu", torch.bfloat16)
     tensors = operands(2, 1, 16, 16, (10, 14), (3, 3))
     assert_same(under_bf16(stacked)(layer, tensors), under_bf16(layer), tensors, tolerance)
 
 
 @pytest.mark.parametrize("p", [0.1, 0.25, 0.9])
-def test_dropout_drops_its_share_and_keeps_the_mean(p):
+def test_dropout_drops_its_share_and_keeps_the_mean(cpu_kernels, p):
     torch.manual_seed(0)
     dropped = kernels.dropout(torch.ones(2, 50, 20, 100).transpose(1, 3), p)
     assert float((dropped == 0).float().mean()) == pytest.approx(p, abs=0.005)

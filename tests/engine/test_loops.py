@@ -40,7 +40,8 @@ def python(*words, cwd, **env):
 
 
 def test_every_loop_stays_in_bounds_and_has_one_signature(tmp_path):
-    tests = Path(__file__).with_name("test_kernels.py"), "-k", "not one_thread", "-p", "no:cacheprovider"
+    chosen = "not one_thread and not without_numba"
+    tests = Path(__file__).with_name("test_kernels.py"), "-k", chosen, "-p", "no:cacheprovider"
     python("-m", "pytest", *tests, cwd=tmp_path, NUMBA_BOUNDSCHECK="1")
     count = sum(path.read_text().count("\n@loop\n") for path in PACKAGE.glob("engine/stacked/cpu/*.py"))
     # An index for each loop, and a file of code for each signature.

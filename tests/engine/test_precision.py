@@ -13,7 +13,7 @@ from torch import nn
 
 import fedsim
 from fedsim.engine.checks.compare import BF16, FP32, first_difference
-from fedsim.engine.checks.reference import Batch
+from fedsim.engine.checks.reference import StepShape
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
 from fedsim.startup import engine_choice
@@ -76,7 +76,9 @@ def test_no_engine_trains_on_a_faulty_kernel(tmp_path, engine):
 @pytest.mark.parametrize("limits", [FP32, BF16])
 @pytest.mark.parametrize("factor", [0, 0.5, 2, -1, float("nan")])
 def test_any_one_wrong_gradient_is_beyond_the_limits(tmp_path, limits, factor):
-    right = Chosen(tmp_path, "cnn", images(tmp_path), engine="plain").reference.steps(Batch(4, 1))[0].result
+    right = (
+        Chosen(tmp_path, "cnn", images(tmp_path), engine="plain").reference.steps(StepShape(4, 1))[0].result
+    )
     assert first_difference(right, right, limits) is None
     for name, grad in right.gradients.items():
         wrong = replace(right, gradients=right.gradients | {name: grad * factor})
@@ -84,7 +86,7 @@ def test_any_one_wrong_gradient_is_beyond_the_limits(tmp_path, limits, factor):
 
 
 @pytest.mark.parametrize("kind", [Plain, Tuned])
-def test_bf16_follows_fp32_in_each_tensor_and_keeps_fp32_weights(tmp_path, kind):
+def test_bf16_follows_fp32_in_each_tensor_and_keeps_fp32_weights(tmp_path, cpu_kernels, kind):
     """Without ReLUs to flip, the two differ by rounding alone."""
 
     def smooth(shape, classes):
@@ -93,9 +95,9 @@ def test_bf16_follows_fp32_in_each_tensor_and_keeps_fp32_weights(tmp_path, kind)
 
     rig = Chosen(tmp_path, smooth, images(tmp_path, sizes=(4, 4)))
     rounded = rig.train(kind, 2 if kind is Tuned else 1, bf16=True)["weights"]
-    exact, start = rig.train(Plain, 1)["weights"], rig.kit.model["weights"]
+    exact, start = rig.train(Plain, 1)["weights"], rig.start["weights"]
     assert rounded.dtype == torch.float32
-    for slot in rig.kit.layout.slots["weights"]:
+    for slot in rig.layout.slots["weights"]:
         error = slot.view(rounded - exact).norm() / slot.view(exact - start).norm()
         # A bias's gradient is a sum in which most terms cancel.
         assert 0 < error < (0.1 if "bias" in slot.names[0] else 0.02), slot.names

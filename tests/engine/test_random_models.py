@@ -12,7 +12,7 @@ INSTANCE_NORM_ON_ONE_IMAGE = 183
 
 
 @pytest.mark.parametrize("seed", [*range(40), INSTANCE_NORM_ON_ONE_IMAGE])
-def test_both_engines_equal_float64_pytorch(seed):
+def test_both_engines_equal_float64_pytorch(cpu_kernels, seed):
     assert random_models.faults(seed) == []
 
 

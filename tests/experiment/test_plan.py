@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.engine.optimizer import unit_steps
+from fedsim.engine.optimizer import RowOptimizer
 from fedsim.experiment.plan import Plan
-from fedsim.settings.groups import RateSettings, RoundSettings
+from fedsim.settings.groups import OptimizerSettings, RateSettings, RoundSettings
 
 
 def planned(sizes, rate=None, **rounds):
@@ -86,8 +86,11 @@ def test_the_overlap_papers_schedule():
 
 
 def test_reach_counts_momentum():
-    assert unit_steps(np.arange(20), 0.9, nesterov=False).sum() == pytest.approx(120.9419, abs=1e-4)
-    assert unit_steps(np.arange(20), 0.0, nesterov=False).sum() == 20
+    def reach(momentum):
+        return RowOptimizer(OptimizerSettings(momentum=momentum, nesterov=False)).reach(np.ones((20, 1)))[0]
+
+    assert reach(0.9) == pytest.approx(120.9419, abs=1e-4)
+    assert reach(0.0) == 20
 
 
 @given(plans())

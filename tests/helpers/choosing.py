@@ -7,7 +7,7 @@ import torch
 from rig import Rig
 from torch.nn import functional as F
 
-from fedsim.experiment.batches import LABEL
+from fedsim.process.spec import WorkerSpec
 from fedsim.startup.engine_choice import choose_engine
 
 ALONE = SimpleNamespace(rank=0, all_gather=lambda value: [value])
@@ -29,22 +29,17 @@ class Chosen(Rig):
 
     def __init__(self, folder, model, data=None, resume=False, **settings):
         super().__init__(folder, data or table(folder), model=model, **PLAIN_SGD | settings)
-        preflight, self.notes = SimpleNamespace(traits=self.traits), []
-        job = SimpleNamespace(experiment=self.experiment, preflight=preflight, folder=folder, resume=resume)
+        self.notes = []
+        preflight = SimpleNamespace(model_facts=self.facts)
+        spec = WorkerSpec(self.experiment, preflight, folder, resume)
         with torch.no_grad():
-            self.engine = choose_engine(job, self.kit, ALONE, self.notes.append)
+            self.engine = choose_engine(spec, self.problem, ALONE, self.notes.append)
 
     def assert_trains_as_in_pytorch(self, build, loss=F.cross_entropy):
         """Each client ends as a new module from `build` does after its batches, in an ordinary loop."""
-        kit = self.kit
         rows = self.train(type(self.engine), 2 if self.engine.name == "tuned" else 1)
         for client in range(2):
             net = build(self.experiment.dataset.input_shape, 3)
-            net.load_state_dict(kit.layout.state_dict(kit.model))
-            optimizer = torch.optim.SGD(net.parameters(), lr=PLAIN_SGD["lr"])
-            for draws in torch.as_tensor(self.batches.draws(0, np.array([client]), 4)):
-                optimizer.zero_grad()
-                loss(net(kit.inputs.drawn(draws)[0]), draws[0, :, LABEL]).backward()
-                optimizer.step()
-            own = kit.model | {kind: rows[kind][client : client + 1] for kind in kit.model if kind in rows}
-            torch.testing.assert_close(kit.layout.state_dict(own), dict(net.state_dict()))
+            torch.testing.assert_close(
+                self.state_dict(rows, client), self.train_in_pytorch(net, client, loss)
+            )

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fedsim.experiment.batches import LABEL, SAMPLE, Batches
+from fedsim.experiment.batches import Batches
 from fedsim.experiment.experiment import build_experiment
 from fedsim.settings.run import resolve
 
@@ -89,7 +89,7 @@ def assert_same(found, expected, tolerance=1e-9):
 class Reference:
     def __init__(self, given, scratch):
         self.experiment = experiment = build_experiment(resolve(given), scratch)
-        self.batches = Batches(experiment.plan, experiment.members, experiment.dataset.train.labels)
+        self.batches = Batches(experiment.plan, experiment.members)
         self.name, data = given["algo"], np.load(given["dataset"])
         by_samples = self.name in FEDERATED and self.name not in ("scaffold", "feddyn")
         implied = {
@@ -173,8 +173,8 @@ class Reference:
         return self.s.lr * (factor if (number + step / steps) * self.epochs_a_round >= epoch else 1)
 
     def samples(self, number, client):
-        draws = self.batches.draws(number, np.array([client]), self.s.batch_size)[:, 0]
-        return [draw[draw[:, LABEL] >= 0, SAMPLE] for draw in draws]
+        draws = self.batches.draws(number, np.array([client]), self.s.batch_size)
+        return [step[:size] for step, size in zip(draws.sample[:, 0], draws.sizes[:, 0], strict=True)]
 
     def backward(self, model, batch):
         model.zero_grad()

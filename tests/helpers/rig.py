@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from fedsim.engine import probe
 from fedsim.engine.checks.reference import Reference
@@ -36,6 +37,8 @@ class Rig:
         self.layout = self.problem.layout
         self.feed = self.problem.feed
         self.state = build_state(self.experiment, self.layout)
+        self.start = self.state.server.model
+        """The first model's rows."""
         self.facts = probe.find_facts(self.layout, self.problem.task, self.feed.spread(probe.SAMPLES))
         self.reference = Reference(self.layout, self.feed.spread, self.problem.task)
         self.batches = Batches(self.experiment.plan, self.experiment.members)
@@ -65,6 +68,25 @@ class Rig:
             results = clients.views.parts | {"scores": rows.table.scores}
             found.append({key: part.clone() for key, part in results.items()})
         return {key: torch.cat([results[key] for results in found]) for key in found[0]}
+
+    def state_dict(self, rows=None, client=0):
+        """One client's model from the result of `train`, or else the first model."""
+        own = {kind: part[client : client + 1] for kind, part in (rows or {}).items() if kind in self.start}
+        return self.layout.state_dict(self.start | own)
+
+    def train_in_pytorch(self, net, client, loss=F.cross_entropy):
+        """The first model after a client's first round of plain SGD, in an ordinary loop on `net`."""
+        net.load_state_dict(self.state_dict())
+        optimizer = torch.optim.SGD(net.parameters(), lr=self.experiment.settings.rate.lr)
+        draws = self.batches.draws(0, np.array([client]), int(self.experiment.plan.batch[client]))
+        labels = torch.as_tensor(self.experiment.dataset.train.labels)
+        for step, size in enumerate(draws.sizes[:, 0]):
+            samples = torch.as_tensor(draws.sample[step, :, :size])
+            variants = torch.as_tensor(draws.variant[step, :, :size])
+            optimizer.zero_grad()
+            loss(net(self.feed.batch(samples, variants, None).inputs[0]), labels[samples[0]]).backward()
+            optimizer.step()
+        return dict(net.state_dict())
 
     def assert_close(self, found, expected, tolerance):
         for key, rows in expected.items():

@@ -13,6 +13,7 @@ from torch import nn
 from fedsim.errors import BadInput
 from fedsim.launch.launch import launch
 from fedsim.process import children
+from fedsim.startup import tuning
 
 
 def column(folder, name):
