@@ -14,16 +14,23 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedsim.engine.engines import Engine, Plain, Tuned
+from fedsim.engine.graphs import Eager
+from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.stacked.cpu import loops
-from fedsim.experiment.batches import LABEL, Batches
+from fedsim.engine.trainer import Trainer
+from fedsim.experiment.batches import Batches, Draws
 from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
-from fedsim.process.spec import Job
 from fedsim.settings.run import resolve
-from fedsim.startup.build import Kit
+from fedsim.startup import tuning
+from fedsim.startup.build import build_problem, build_state
+from fedsim.startup.memory import Footprint
 from fedsim.startup.preflight import run_preflight
+from fedsim.state.wave import Wave, WaveRows, WaveShape
+from fedsim.util.tensors import copy_rows
 
 CPU = torch.device("cpu")
+STEPS = 8
 KINDS = {"bmm": "matrix products", "run_backward": "torch's own backward kernels"}
 
 
@@ -35,21 +42,34 @@ def kind_of(entry: Any, caller: Any) -> str:
 
 
 def one_wave(config: str, engine: type[Engine], scratch: Path) -> Callable[[], int]:
-    """A function that takes up to 8 of a round's steps for one wave, and returns the samples."""
+    """A function that takes a round's first steps for one wave, and returns the samples."""
     experiment = build_experiment(resolve({"config": config, "device": "cpu"}), scratch)
-    job, kit = Job(experiment, run_preflight(experiment, Share()), scratch, False), Kit(experiment, CPU)
-    workers, plan = len(job.preflight.placement.devices), experiment.plan
-    trainer, store = setup.make_trainer(job, kit, engine(kit.layout, False), workers, print)
-    clients, batches = (
-        np.arange(trainer.capacity),
-        Batches(plan, experiment.members, experiment.dataset.train.labels),
+    plan = experiment.plan
+    preflight = run_preflight(experiment, Share())
+    facts = preflight.model_facts
+    problem = build_problem(experiment, CPU)
+    layout = problem.layout
+    state = build_state(experiment, layout)
+    optimizer = RowOptimizer(experiment.settings.optimizer)
+    trainer = Trainer(
+        engine(layout, bf16=False), problem.task, facts, optimizer, state.server.hooks, problem.feed, Eager()
     )
-    rates, draws = plan.rates(0, plan.steps[clients])[:8], batches.draws(0, clients, trainer.width)[:8]
 
+    footprint = Footprint(experiment, state, facts)
+    size = footprint.wave(len(preflight.placement.devices), None) if engine is Tuned else 1
+    shape = WaveShape(size, STEPS, footprint.batch, len(problem.task.scores))
+    longest_first = np.argsort(-plan.samples[:size])
+    wave = Wave(longest_first, np.ones(size), WaveRows(layout, state.schema, shape))
+    rates = plan.rates(0, plan.steps[wave.ids])[:STEPS]
+    whole = Batches(plan, experiment.members).draws(0, wave.ids, shape.width)
+    draws = Draws(whole.sample[:STEPS], whole.variant[:STEPS], whole.sizes[:STEPS])
+
+    @torch.no_grad()
     def train() -> int:
-        store.load(clients.tolist(), trainer.begin(rates).parts)
-        trainer.train(draws, rates, lambda: None)
-        return int((draws[..., LABEL] >= 0).sum())
+        copy_rows(state.schema.everything, into=wave.views.parts)
+        trainer.begin(wave, rates, draws)
+        trainer.train(wave, draws, lambda: None)
+        return int(draws.sizes.sum())
 
     return train
 
@@ -83,7 +103,7 @@ def report(config: str, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    setup.configure_process(CPU, threads=1, deterministic=False)
+    tuning.configure_process(CPU, threads=1, deterministic=False)
     square = torch.randn(2000, 2000)
     print(f"A large fp32 matrix product: {2 * 2000**3 / seconds(lambda: square @ square) / 1e9:.0f} GFLOP/s")
     for name in sys.argv[1:] or ["silo", "device", "resnet"]:

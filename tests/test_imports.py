@@ -1,6 +1,8 @@
-"""Imports run one way, between modules and between packages."""
+"""Imports run one way, between modules and between packages, and the parent's side needs no torch."""
 
 import ast
+import subprocess
+import sys
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -15,6 +17,25 @@ MODULES = {
     # The second is a link, which `rglob` does not follow.
     for path in (*ROOT.rglob("*.py"), *ROOT.glob("algorithms/*.py"))
 }
+TORCH_FREE_PACKAGES = [
+    "util",
+    "settings",
+    "experiment",
+    "orders",
+    "process",
+    "launch",
+    "runs",
+    "compare",
+    "sweep",
+]
+NEED_TORCH = {"util.tensors", "util.stopwatch", "launch.torchrun", "launch.guard", "launch.hosts"}
+IMPORT_EACH = """
+import importlib, sys
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+    if "torch" in sys.modules:
+        sys.exit(f"{name} imports torch")
+"""
 
 
 def imported_by(path):
@@ -62,3 +83,12 @@ def test_algorithms_stand_on_the_interface_alone():
     needs = MODULES.keys() & {name for path in ROOT.glob("algorithms/*.py") for name in imported_by(path)}
     assert {name.split(".")[1] for name in needs} == {"algorithm", "algorithms", "errors"}
     assert MODULES.keys() & set(imported_by(MODULES["fedsim.algorithm"])) == {"fedsim.errors"}
+
+
+def test_the_parents_packages_import_no_torch():
+    inner = [name.removeprefix("fedsim.") for name in MODULES]
+    ours = {name for name in inner if name.split(".")[0] in TORCH_FREE_PACKAGES}
+    assert ours > NEED_TORCH | set(TORCH_FREE_PACKAGES)
+    names = [f"fedsim.{name}" for name in sorted(ours - NEED_TORCH)]
+    done = subprocess.run([sys.executable, "-c", IMPORT_EACH, *names], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

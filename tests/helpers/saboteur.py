@@ -23,7 +23,10 @@ class Saboteur(Algorithm):
         import torch.distributed as dist
 
         kind, number, rank = os.environ.get("TROUBLE", "none -1 0").split()
-        if dist.is_initialized() and (server.round, dist.get_rank()) == (int(number), int(rank)):
+        # A lone worker has no process group. Neither has the preflight, which only rehearses round 0.
+        is_worker = dist.is_initialized() or server.round > 0
+        own_rank = dist.get_rank() if dist.is_initialized() else 0
+        if is_worker and (server.round, own_rank) == (int(number), int(rank)):
             _cause(kind, clients)
         clients.grad += 0.1 * clients.state["pull"]
 

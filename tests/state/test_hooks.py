@@ -38,7 +38,7 @@ def test_state_never_aliases_the_model_and_numbers_become_tensors():
         server.state.update(start=server.x, steps=0)
 
     mine = hooks(init=init)
-    mine.update({"delta": torch.ones(3)})
+    mine.update({"delta": torch.ones(3)}, lr=0.1)
     assert mine.server.state["start"].tolist() == [0, 1, 2] and mine.server.x.tolist() == [1, 2, 3]
     assert isinstance(mine.server.state["steps"], torch.Tensor)
 
@@ -84,8 +84,10 @@ def test_a_result_that_nothing_would_read_is_refused(hook):
 )
 def test_a_rehearsal_sees_what_is_read_and_leaves_no_trace(methods, read, in_steps, epoch):
     mine = hooks(init=declare, **methods)
-    traffic = mine.rehearse()
-    assert (traffic.always_read, traffic.steps_read_progress, traffic.reads_epoch) == (read, in_steps, epoch)
+    facts = mine.rehearse()
+    assert facts.steady_reads("correct") == {f"state/{name}" for name in read}
+    assert facts.is_steady("correct") != in_steps
+    assert facts.reads_epoch == epoch
     assert not mine.server.state["c"].any()
 
 
@@ -101,7 +103,8 @@ def test_the_servers_noise_is_new_each_round_and_leaves_the_callers_stream_alone
     mine, drawn = hooks(update=lambda _, s, m: s.x.normal_()), []
     before = torch.get_rng_state()
     for mine.server.round in (0, 1, 0):
-        mine.update({})
+        with mine.same_draws("update"):
+            mine.update({}, lr=0.1)
         drawn.append(mine.server.x.tolist())
     assert drawn[0] == drawn[2] != drawn[1]
     assert torch.equal(torch.get_rng_state(), before)
