@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from fedsim.compare.records import Record
+from fedsim.data.dataset import PLAIN_LABELS, digest
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.util.names import normalise_name
 
@@ -83,9 +84,9 @@ def _unite_spellings(settings: dict[Record, Settings], key: str) -> None:
     """The same code under the same name is one thing, whether a run found it by file or by import."""
     same_code = defaultdict(list)
     for record, values in settings.items():
-        digest = _code_digest(record, key)
-        if digest and values.get(key):
-            same_code[normalise_name(_short_name(values[key])), digest].append(values)
+        code = _code_digest(record, key)
+        if code and values.get(key):
+            same_code[normalise_name(_short_name(values[key])), code].append(values)
     for runs in same_code.values():
         spelling = min(values[key] for values in runs)
         for values in runs:
@@ -106,15 +107,24 @@ def _add_sample_versions(settings: dict[Record, Settings]) -> None:
     digests = defaultdict(set)
     for record, values in settings.items():
         subset = tuple(values.get(key) for key in _SUBSET)
-        digests[values.get("dataset"), subset].add(record.info.get("data"))
+        digests[values.get("dataset"), subset].add(_samples_digest(record))
     changed = {dataset for (dataset, _), found in digests.items() if len(found) > 1}
     for record, values in settings.items():
         if values.get("dataset") in changed:
-            values[SAMPLES] = _version(record.info.get("data"))
+            values[SAMPLES] = _version(_samples_digest(record))
 
 
-def _version(digest: str | None) -> str:
-    return str(digest)[:_DIGEST_LENGTH] if digest else _UNKNOWN
+def _samples_digest(record: Record) -> str | None:
+    """The labels' own values count under a user's model, whose head may be wider than the classes."""
+    samples = record.info.get("data")
+    labels = record.info.get("labels", PLAIN_LABELS)
+    if labels == PLAIN_LABELS or not _code_digest(record, "model"):
+        return samples
+    return digest([samples, labels])
+
+
+def _version(whole: str | None) -> str:
+    return str(whole)[:_DIGEST_LENGTH] if whole else _UNKNOWN
 
 
 def _shorten_algorithm_names(settings: dict[Record, Settings]) -> None:

@@ -202,7 +202,8 @@ def _share(spread: Spread, group: Group) -> str:
 
 def _cost_text(cost: Spread, name: str) -> str:
     """Three significant digits, or a whole count of rounds or epochs."""
-    mean, std = cost.mean, cost.std
+    mean = cost.mean
+    std = cost.std
     unit = ""
     if name == "bytes":
         power = min(int(np.log10(max(mean, 1)) // 3), len(_BYTE_UNITS) - 1)

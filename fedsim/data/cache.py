@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedsim.data import store
-from fedsim.data.dataset import Dataset
+from fedsim.data.dataset import Dataset, digest
 from fedsim.data.readers.arrays import Arrays, note
 
 FOLDER = "fedsim-cache"
@@ -22,7 +22,7 @@ def cached(name: str, root: Path, scratch: Path, make: Callable[[], Arrays]) -> 
     entry = f"{name}-v{VERSION}"
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     # The second place is named after the data folder, so that it never stands in for another one.
-    places = [root / FOLDER / entry, home / "fedsim" / FOLDER / f"{entry}-{store.digest(str(root))}"]
+    places = [root / FOLDER / entry, home / "fedsim" / FOLDER / f"{entry}-{digest(str(root))}"]
     for place in places:
         dataset = store.read(place)
         if dataset:

@@ -1,5 +1,7 @@
 """A prepared data set: a few facts, and the places of the arrays that each process maps."""
 
+import json
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+PLAIN_LABELS = "plain"
+"""Stands for labels that are text, or that count from 0 without a gap."""
 PAD = 4
 """Pixels of reflection around an augmented image, from which a crop is taken."""
 
@@ -59,10 +63,27 @@ class Dataset:
     """The model sees (pixel / 255 - mean) / std, channel by channel."""
     augment: bool
     fingerprint: str
-    """Changes when any input, label or owner does."""
+    """Changes when any input, class or owner does. See `identity` for the labels' own values."""
     label_values: tuple[int, ...] | None = None
     """Each class's label as the user gave it, ascending, where labels were whole numbers or one-hot rows."""
 
     @property
     def classes(self) -> int:
         return len(self.class_names)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What run.json says of the samples. Labels matter too: in a wider head, label k is score k."""
+        values = self.label_values
+        are_plain = values is None or values == tuple(range(self.classes))
+        return {"data": self.fingerprint, "labels": PLAIN_LABELS if are_plain else digest(values)}
+
+
+def is_same_data(identity: dict[str, str], info: dict[str, Any]) -> bool:
+    """Whether a run.json names these samples. Those of format 1 say nothing of the labels' values."""
+    labels = identity["labels"]
+    return info.get("data") == identity["data"] and info.get("labels", labels) == labels
+
+
+def digest(facts: Any) -> str:
+    return f"{zlib.crc32(json.dumps(facts).encode()):08x}"

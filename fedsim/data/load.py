@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsim.data import store, subsets
 from fedsim.data.cache import cached
-from fedsim.data.dataset import PAD, Dataset
+from fedsim.data.dataset import PAD, Dataset, digest
 from fedsim.data.readers import downloads, npz, synthetic
 from fedsim.data.readers.arrays import Arrays, Samples, number_owners
 from fedsim.data.settings import DATASETS, DataSettings
@@ -108,7 +108,7 @@ def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
             samples = Samples(split.inputs()[rows[name]], split.labels[rows[name]], ids)
             split = store.write_split(folder, name, samples)
         splits[name] = split
-    fingerprint = store.digest([dataset.fingerprint, *(each.tolist() for each in rows.values())])
+    fingerprint = digest([dataset.fingerprint, *(each.tolist() for each in rows.values())])
     return replace(
         dataset, train=splits["train"], test=splits["test"], val=splits.get("val"), fingerprint=fingerprint
     )

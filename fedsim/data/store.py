@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.dataset import Dataset, Split
+from fedsim.data.dataset import Dataset, Split, digest
 from fedsim.data.readers.arrays import Arrays, Samples
 from fedsim.util.files import replacing
 
@@ -61,14 +61,10 @@ def write_split(folder: Path, name: str, samples: Samples) -> Split:
     return split
 
 
-def digest(facts: Any) -> str:
-    return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
-
-
 def checksum(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 18):
+        for block in iter(lambda: file.read(1 << 18), b""):
             total = zlib.crc32(block, total)
     return total
 

@@ -9,6 +9,7 @@ from PIL import Image
 from torch.utils import data
 from torchvision.datasets import ImageFolder
 
+from fedsim.data.dataset import is_same_data
 from fedsim.errors import BadInput
 
 IMAGES = pictures(10, 6, 8, 3)
@@ -196,13 +197,34 @@ def test_a_random_split_is_the_same_in_every_run_and_disturbs_no_generator(tmp_p
     assert len(prints) == 1
 
 
-def test_random_transforms_are_pointed_out(tmp_path, capsys):
-    class Noisy(data.TensorDataset):
-        def __getitem__(self, row):
-            return torch.rand(5), row % 3
+class Augmented(data.TensorDataset):
+    """Flips one input in twenty, anew at each reading."""
 
-    load(tmp_path, lambda: (Noisy(*TRAIN.tensors), TEST))
-    assert "the training set has random transforms" in capsys.readouterr().err
+    def __getitem__(self, row):
+        inputs, label = super().__getitem__(row)
+        return inputs.flip(0) if torch.rand(()) < 0.05 else inputs, label
+
+
+def test_random_transforms_of_the_training_set_are_refused_and_the_way_out_works(tmp_path):
+    augmented = Augmented(*TRAIN.tensors)
+    with pytest.raises(BadInput, match=r"training set has random transforms.*--augment.*list\(train\)"):
+        load(tmp_path, lambda: (augmented, TEST))
+    assert len(load(tmp_path, lambda: (list(augmented), list(TEST))).train) == len(TRAIN)
+
+
+def test_random_transforms_of_the_test_set_are_drawn_once(tmp_path, capsys):
+    assert len(load(tmp_path, lambda: (TRAIN, Augmented(*TEST.tensors))).test) == len(TEST)
+    assert "the test set has random transforms" in capsys.readouterr().err
+
+
+def test_the_labels_own_values_are_part_of_the_identity(tmp_path):
+    inputs, labels = TRAIN.tensors
+    plain = load(tmp_path, lambda: ((inputs, labels),) * 2).identity
+    spaced = load(tmp_path, lambda: ((inputs, 2 * labels),) * 2).identity
+    assert is_same_data(spaced, spaced)
+    assert not is_same_data(spaced, plain)
+    assert not is_same_data(plain, spaced)
+    assert is_same_data(spaced, {"data": plain["data"]}), "as a run of format 1 recorded it"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,13 @@ def snapshot(value: Any) -> np.ndarray | Image.Image:
     return value.copy() if isinstance(value, Image.Image) else np.array(_from_torch(value))
 
 
+def are_equal(one: np.ndarray | Image.Image, other: np.ndarray | Image.Image) -> bool:
+    """Whether two snapshots hold the same values. Missing values are equal, and are refused later."""
+    if isinstance(one, np.ndarray) and one.dtype == object:
+        return repr(one) == repr(other)
+    return one.tobytes() == other.tobytes()
+
+
 def shape_of(value: np.ndarray | Image.Image) -> tuple[int, ...]:
     return (value.height, value.width) if isinstance(value, Image.Image) else value.shape
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.data import store
+from fedsim.data.dataset import digest
 from fedsim.data.readers.arrays import Arrays, Samples, note, tidy
 from fedsim.errors import BadInput
 from fedsim.util.files import replacing
@@ -62,7 +63,7 @@ def cache_name(name: str, given: Path) -> str:
         for file in sorted(folder.glob(pattern)):
             with suppress(OSError):
                 checksums.append(store.checksum(file))
-    return f"{name}-{store.digest(checksums)}" if checksums else name
+    return f"{name}-{digest(checksums)}" if checksums else name
 
 
 def read(name: str, given: Path, scratch: Path) -> Arrays:

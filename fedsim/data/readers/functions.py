@@ -35,7 +35,8 @@ _LABEL_KEYS = ("y", "label", "labels", "target", "targets", "class")
 _CLIENT_KEYS = ("client", "clients", "client_id")
 _ROLES = ("inputs", "labels", "clients")
 _FORMS = "return (train, test), each a data set or a tuple (inputs, labels)"
-_REREAD = 8
+_REREAD = 256
+"""So many second readings miss a transform that changes one sample in twenty twice in a million runs."""
 
 
 def read(spec: Any) -> Arrays:
@@ -192,19 +193,22 @@ def _read_samples(which: str, data: Any) -> list[Any]:
         _check_shapes(which, len(rows) - 1, rows[-1], rows[0])
     require(rows, f"the {which} set is empty")
     if indexed and _changes(which, data, rows):
-        note(
-            f"Note: the {which} set has random transforms, but each sample is read only once. "
-            "For fresh crops and flips, return uint8 or PIL images and use --augment."
+        require(
+            which == "test",
+            "the training set has random transforms, but fedsim reads each sample once, so every epoch "
+            "would repeat one draw. For fresh crops and flips, return the images without any transform and "
+            "use --augment. To train on a single draw, return list(train), list(test)",
         )
+        note("Note: the test set has random transforms. Every evaluation uses the same draw.")
     return [list(column) for column in zip(*rows, strict=True)]
 
 
 def _changes(which: str, data: Any, rows: list[list[Any]]) -> bool:
-    """Whether the first inputs differ when they are read again."""
-    for row, first in enumerate(rows[:_REREAD]):
-        again = columns.snapshot(_fields(which, data[row])[0])
-        if again.tobytes() != first[0].tobytes():
-            return True
+    """Whether any of some samples, from all over the set, differs when it is read again."""
+    for row in np.linspace(0, len(rows) - 1, _REREAD, dtype=int).tolist():
+        for field, first in zip(_fields(which, data[row]), rows[row], strict=True):
+            if not columns.are_equal(columns.snapshot(field), first):
+                return True
     return False
 
 

@@ -6,7 +6,9 @@ from PIL import Image
 from fedsim.data.readers.arrays import note
 from fedsim.errors import require
 
-WHITE, BLACK, GREY = 255, 0, 128
+WHITE = 255
+BLACK = 0
+GREY = 128
 # Strokes that are nearer than this to the background are lost on it.
 LEAST_CONTRAST = 32
 DEEPEST = 2**16 - 1
