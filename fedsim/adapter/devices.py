@@ -12,7 +12,7 @@ from fedsim.adapter.snapshot import places_of
 
 
 class Redirect(TorchFunctionMode):
-    """Turns `.to("cuda")`, `.cuda()` and `device="cuda:0"` into `device`. It leaves `.cpu()` alone."""
+    """Turns `.to("cuda")`, `.cuda()`, `device="cuda:0"` and the like into `device`. `.cpu()` stays."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -24,6 +24,11 @@ class Redirect(TorchFunctionMode):
         if function is Tensor.cuda:
             self.redirected = True
             return args[0].to(self._device)
+        if function is Tensor.type and len(args) > 1 and isinstance(args[1], type):
+            # A legacy type, such as `torch.cuda.FloatTensor`, names a device too.
+            legacy: Any = args[1]
+            if isinstance(getattr(legacy, "dtype", None), torch.dtype):
+                return args[0].to(self._instead_of("cuda" if legacy.is_cuda else "cpu"), legacy.dtype)
         if function is Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             args = (args[0], self._instead_of(args[1]), *args[2:])
         if kwargs.get("device") is not None:

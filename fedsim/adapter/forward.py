@@ -1,7 +1,8 @@
 """A module together with the way to call it."""
 
+import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -43,15 +44,15 @@ class Forward:
     def adapt(self, inputs: Tensor, classes: int, labels: Sequence[int] | None) -> None:
         """Learn from a pass in each mode how the module must be called. This may change its state."""
         self._redirects = self._needs_redirecting(inputs)
-        width = None
         for training in (False, True):
             self.set_training(training)
-            head = find_head(self._call(inputs.clone()), len(inputs), classes, labels, width)
-            self.heads[training] = head
-            width = head.width
+            output = self._call(inputs.clone())
+            self.heads[training] = find_head(
+                self.module, output, len(inputs), classes, labels, self.heads[False]
+            )
 
     def _call(self, inputs: Any) -> Any:
-        with everything_on(inputs.device) if self._redirects else nullcontext():
+        with everything_on(inputs.device) if self._redirects else nullcontext(), _uncompiled():
             return self.module(inputs)
 
     @torch.no_grad()
@@ -62,11 +63,17 @@ class Forward:
             self.set_training(training)
             if inputs.is_cpu:
                 # Watched, because the model would otherwise start a GPU that this process must not use.
-                with redirect:
+                with redirect, _uncompiled():
                     self.module(inputs.clone())
                 continue
             try:
-                self.module(inputs.clone())
+                self._call(inputs.clone())
             except RuntimeError:
                 return True
         return redirect.redirected
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Run what `torch.compile` wraps as it is written: the compiler cannot follow swapped weights."""
+    # Nothing is compiled unless the compiler is loaded, and loading it takes seconds.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -28,8 +28,10 @@ class HiddenState:
     """Finds out by running the model, and leaves it as it was. Raises `BadInput` for what cannot be kept."""
 
     def __init__(self, forward: Forward, samples: Tensor) -> None:
-        self._forward, self._samples = forward, samples
-        self._start = start = Snapshot(forward.module)
+        self._forward = forward
+        self._samples = samples
+        start = Snapshot(forward.module)
+        self._start = start
         usual = {id(place.get()) for place in start.places.values() if _is_usual(place)}
         self._tracked = {name for name, value in start.values.items() if id(value) in usual}
         self._changed: dict[str, Any] = {}
@@ -61,7 +63,8 @@ class HiddenState:
                 raise BadInput(f"the model has changed {place.name}, which all clients share. {_WAY_OUT}")
 
     def _study(self) -> list[str]:
-        start, module = self._start, self._forward.module
+        start = self._start
+        module = self._forward.module
         self._run(self._samples[:4], step=0)
         self._run(self._samples[5:], step=1)
         self._note_changes()
@@ -123,7 +126,8 @@ class HiddenState:
             place = self._start.places[name]
             if place.module is None or place.key == "num_batches_tracked" or not _is_number(place.get()):
                 continue
-            first, now = self._start.content(name), place.get()
+            first = self._start.content(name)
+            now = place.get()
             if _is_number(first) and not isinstance(now, nn.Parameter) and now != first:
                 place.holder[place.key] = first + _MANY_STEPS * (now - first)
                 found = True
@@ -133,7 +137,8 @@ class HiddenState:
         place = self._start.places.get(name)
         if place is None or place.module is None or isinstance(place.holder, tuple):
             return False
-        first, last = self._start.content(name), self._changed[name]
+        first = self._start.content(name)
+        last = self._changed[name]
         if isinstance(first, int | float) and isinstance(last, int | float):
             return abs(first) < float("inf") and type(last) is type(first)
         if not isinstance(first, Tensor) or not isinstance(last, Tensor) or last.requires_grad:
@@ -142,7 +147,8 @@ class HiddenState:
 
     def _remembered(self, carried: list[str]) -> list[str]:
         """What one client's pass leaves behind for the next client's, if only these are carried."""
-        start, module = self._start, self._forward.module
+        start = self._start
+        module = self._forward.module
         start.restore()
         alone = self._run(self._samples[:4], step=0)
         after_alone = Snapshot(module)

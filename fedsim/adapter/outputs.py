@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedsim.adapter.main_output import Weights, main_key, weights_behind
 from fedsim.errors import BadInput, require
 
 _MAIN_NAMES = ("logits", "out")
@@ -25,6 +26,8 @@ class Head:
     """Scores for each sample. One stands for the second of two classes."""
     columns: Tensor | None = None
     """The score of each class, and then those of the labels that the data lacks."""
+    weights: Weights = frozenset()
+    """Those that the scores are computed from."""
 
     def select(self, output: Any) -> Any:
         if self.key is None:
@@ -49,10 +52,10 @@ class Head:
 
 
 def find_head(
-    output: Any, batch: int, classes: int, labels: Sequence[int] | None, width: int | None = None
+    module: nn.Module, output: Any, batch: int, classes: int, labels: Sequence[int] | None, evaluated: Head
 ) -> Head:
-    """Refuses an output that does not score the classes. `width` is known from the other mode, or None."""
-    parts = _parts(output)
+    """Refuses an output that does not score the classes. `evaluated` is evaluation mode's head, if known."""
+    parts = tensors_in(output)
     shapes = [list(part.shape) for part in parts.values()]
     found = shapes[0] if None in parts else f"a {type(output).__name__} of shapes {shapes}"
     widths = {key: _width(part, batch) for key, part in parts.items()}
@@ -63,20 +66,22 @@ def find_head(
         "a score per class",
     )
     named = [key for key in usable if key in _MAIN_NAMES]
-    exact = [key for key in usable if widths[key] == (width or classes)]
+    exact = [key for key in usable if widths[key] == (evaluated.width or classes)]
     require(
         named or exact or len({widths[key] for key in usable}) == 1,
         f"the model's output is {found}, and any of them could be the scores; "
         'return the scores alone, or in a dict under "logits"',
     )
-    key = (named or exact or usable)[0]
+    candidates = {key: weights_behind(parts[key], module) for key in named or exact or usable}
+    key = main_key(candidates, evaluated.weights)
     scores = parts[key]
     columns = _columns(widths[key], classes, labels)
     on_device = None if columns is None else torch.tensor(columns, device=scores.device)
-    return Head(key, _activation(scores), widths[key], on_device)
+    return Head(key, _activation(scores), widths[key], on_device, candidates[key])
 
 
-def _parts(output: Any) -> dict[Any, Tensor]:
+def tensors_in(output: Any) -> dict[Any, Tensor]:
+    """The tensors that a model has returned, by their keys. A bare tensor has the key None."""
     parts: Mapping[Any, Any]
     if isinstance(output, Tensor):
         parts = {None: output}

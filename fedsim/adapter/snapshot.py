@@ -66,7 +66,8 @@ class Snapshot:
 
     def differences(self, other: "Snapshot", tolerance: float = 0.0) -> list[str]:
         """The names of the values that differ, or that only one of the two has."""
-        ours, theirs = self._contents, other._contents
+        ours = self._contents
+        theirs = other._contents
         shared = ours.keys() & theirs.keys()
         return [
             name
@@ -84,7 +85,9 @@ class Snapshot:
     @torch.no_grad()
     def restore_only(self, names: Collection[str]) -> None:
         for name in names:
-            place, value, content = self.places[name], self.values[name], self._contents[name]
+            place = self.places[name]
+            value = self.values[name]
+            content = self._contents[name]
             if place.get() is not value:
                 place.holder[place.key] = value
             if isinstance(value, Tensor | np.ndarray) and not same(value, content):
@@ -111,7 +114,8 @@ def same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
             return False
-        one, other = one.detach().to_dense(), other.detach().to_dense()
+        one = one.detach().to_dense()
+        other = other.detach().to_dense()
         if torch.equal(one, other):
             return True
         if not one.is_floating_point():

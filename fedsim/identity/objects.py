@@ -79,7 +79,8 @@ class Objects:
             return _code_parts(value)
         if isinstance(value, ModuleType):
             return self._imported(value, EVERYTHING)
-        if callable(value) and (home := home_of(value)):
+        home = home_of(value) if callable(value) else None
+        if home:
             return self._imported(home, value.__qualname__)
         if isinstance(value, FunctionType):
             return self._function_parts(value)

@@ -18,7 +18,8 @@ def cnn(shape: Shape, classes: int, norm: Norm = nn.BatchNorm2d) -> nn.Module:
         layers.append(conv3x3(channels, channels_out))
         if min(height, width) >= SMALLEST_POOLED:
             layers.append(nn.MaxPool2d(2))
-            height, width = height // 2, width // 2
+            height //= 2
+            width //= 2
         layers += [norm(channels_out), nn.ReLU()]
         channels = channels_out
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, classes))
@@ -84,7 +85,8 @@ def _vgg(shape: Shape, classes: int, depths: tuple[int, ...]) -> nn.Module:
     for stage, (depth, channels_out) in enumerate(zip(depths, VGG_WIDTHS, strict=True)):
         if stage and min(height, width) >= SMALLEST_POOLED:
             layers.append(nn.MaxPool2d(2))
-            height, width = height // 2, width // 2
+            height //= 2
+            width //= 2
         for _ in range(depth):
             layers += [
                 nn.Conv2d(channels, channels_out, 3, padding=1),

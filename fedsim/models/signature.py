@@ -49,12 +49,18 @@ _ROLES = {
 }
 # Words that mark a parameter as something other than the shape or the classes. The second set leaves a doubt,
 # as in function(shape, vocab_size).
-_NEVER = _names("pretrained weights progress hidden hid dropout")
+_NEVER = _names("pretrained weights progress hidden hid dropout width widths depth depths layers blocks")
 _SETTINGS = _NEVER | _names(
-    "checkpoint path name arch backbone cfg config args hparams device seed width widths depth depths "
-    "layer layers block blocks filters channels planes units heads kernel growth drop activation norm "
-    "vocab embed embedding emb latent"
+    "checkpoint path name arch backbone cfg config args hparams device seed layer block filters channels "
+    "planes units heads kernel growth drop activation norm vocab embed embedding emb latent"
 )
+# A name without one of these may well be a list of widths, which a shape would pass for.
+_SHAPE_WORDS = _names(
+    "shape size dims dimensions input inputs in x sample image img data obs features resolution "
+    "unused ignored"
+)
+_ABBREVIATION = 3
+"""A name of at most so many letters, as in `lambda s, c`, says nothing against being the shape."""
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _WAY_OUT = (
@@ -69,6 +75,8 @@ class Call:
 
     args: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
+    instead: "Call | None" = None
+    """The call to make if the classes turn out to set something other than the number of scores."""
 
     def __str__(self) -> str:
         keywords = [f"{name}={value}" for name, value in self.keywords.items()]
@@ -110,6 +118,9 @@ def calls(function: Callable[..., Any], shape: tuple[int, ...], classes: int) ->
         # A wrapper's *args may lead to `pretrained`, so the keyword comes first.
         return [by_name, in_order] if has_classes else [*open_ended, in_order, by_name]
     first = free[0]
+    if not has_classes and len(free) > 1 and type(free[1].default) is int:
+        # `f(shape, k=10)` takes the classes and `f(shape, w=32)` a width. Only the models can tell.
+        in_order = Call((shape, classes), instead=Call((shape,)))
     if first.name in roles:
         return [in_order] if roles[first.name] == "shape" else [in_order, by_name]
     require(
@@ -167,7 +178,7 @@ def _takes_shape_and_classes(parameters: list[Parameter], roles: dict[str, str],
     first = pair[0]
     if roles.get(first.name) == "classes" or not _defaults_to(first, (tuple, list)):
         return False
-    if first.name not in roles and _has_word(first.name, _SETTINGS):
+    if first.name not in roles and not _may_be_shape(first.name):
         return False
     if len(pair) == 1:
         return _is_required(first)
@@ -181,6 +192,12 @@ def _takes_shape_and_classes(parameters: list[Parameter], roles: dict[str, str],
     if "classes" in roles.values() or _has_word(second.name, _SETTINGS):
         return False
     return _defaults_to(second, (int,))
+
+
+def _may_be_shape(name: str) -> bool:
+    if _has_word(name, _SETTINGS):
+        return False
+    return name.startswith("_") or len(name) <= _ABBREVIATION or _has_word(name, _SHAPE_WORDS)
 
 
 def _by_name(
@@ -237,4 +254,5 @@ def _defaults_to(parameter: Parameter, types: Iterable[type]) -> bool:
 
 
 def _has_word(name: str, words: frozenset[str]) -> bool:
-    return not words.isdisjoint(re.findall("[a-z]+", name.lower()))
+    own_words = re.findall("[A-Z]?[a-z]+|[A-Z]+", name)
+    return not words.isdisjoint(map(str.lower, own_words))

@@ -35,6 +35,9 @@ def recorder(parameters):
         ("shape, vocab_size", TABLE, (TABLE, 7)),
         ("*args, scale=0.5", TABLE, (0.5, (TABLE, 7))),
         ("in_channels=3, out_channels=64", IMAGE, (1, 64)),
+        ("sizes=(64, 32), num_classes=10", TABLE, ((64, 32), 7)),
+        ("sampleSize, c", TABLE, (TABLE, 7)),
+        ("_anything, classes", TABLE, (TABLE, 7)),
         ("s=None, c=None", TABLE, (TABLE, 7)),
         ("s=(20,), c=2", TABLE, (TABLE, 7)),
         ("input_size=(3, 32, 32), n=10", IMAGE, (IMAGE, 7)),
@@ -77,7 +80,10 @@ def test_arguments_follow_the_signature(parameters, shape, given):
         ("input_dim, hidden_dim", TABLE, "what to pass as hidden_dim"),
         ("input_dim, h, output_dim", TABLE, "what to pass as h "),
         ("num_classes, input_size", SERIES, "what to pass as input_size"),
-        ("sizes=(64, 32), num_classes=10", TABLE, r"whether sizes=\(64, 32\) is the shape"),
+        ("dims=(64, 32), num_classes=10", TABLE, r"whether dims=\(64, 32\) is the shape"),
+        ("sizes, num_classes", TABLE, "what to pass as sizes"),
+        ("neurons, num_classes=10", TABLE, "what to pass as neurons"),
+        ("shape, width", TABLE, "what to pass as width"),
         ("num_classes=2, num_labels=5", TABLE, "which of num_classes and num_labels"),
     ],
 )
@@ -96,6 +102,18 @@ def test_a_size_may_be_meant_as_a_number_or_as_a_shape():
     one, other = (catalog.build(function, IMAGE, 7, 0)[1].weight for function in (as_number, as_shape))
     assert one.shape == (7, 784)
     assert torch.equal(one, other)
+
+
+@pytest.mark.parametrize("scores", [7, 10])
+def test_a_second_number_gets_the_classes_only_if_it_sets_the_scores(scores):
+    def with_width(shape, w=32):
+        return nn.Sequential(nn.Linear(shape[0], w), nn.Linear(w, scores))
+
+    def with_classes(shape, k=10):
+        return nn.Sequential(nn.Linear(shape[0], 32), nn.Linear(32, k))
+
+    assert catalog.build(with_width, TABLE, 7, 0)[1].weight.shape == (scores, 32)
+    assert catalog.build(with_classes, TABLE, 7, 0)[1].weight.shape == (7, 32)
 
 
 def test_what_a_partial_binds_stays_and_goes_to_no_other_parameter():
