@@ -121,6 +121,8 @@ def _activation(scores: Tensor) -> Literal["softmax", "sigmoid"] | None:
         node = node.next_functions[0][0]
     if node is not None and node.name().startswith("Sigmoid"):
         return "sigmoid"
+    if node is not None and node.name().startswith("Addmm"):
+        return None  # A dense layer may begin with weights of 0 and biases that add up to 1.
     # By value, since probabilities are also made by hand, or as the mean of an ensemble's.
     adds_to_one = scores.ndim == 2 and bool(((scores.sum(1) - 1).abs() < 1e-3).all())
     return "softmax" if adds_to_one and bool((scores >= 0).all()) else None

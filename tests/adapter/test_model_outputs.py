@@ -34,6 +34,9 @@ OUTPUTS = {
     "log-probabilities": lambda net, z, x: z.log_softmax(1),
     "sigmoids": lambda net, z, x: z.sigmoid(),
     "auxiliary head": lambda net, z, x: (z, net.aux(x)) if net.training else z,
+    "auxiliary head first": lambda net, z, x: (net.aux(x), z) if net.training else z,
+    "auxiliary head first in both modes": lambda net, z, x: (net.aux(x), z),
+    "logits and probabilities": lambda net, z, x: (z, z.softmax(1)),
     "features first": lambda net, z, x: (x, z),
     "named tuple": lambda net, z, x: Outputs(net.aux(x), z) if net.training else z,
     "dict": lambda net, z, x: {"aux": net.aux(x), "logits": z, "loss": None},
@@ -52,6 +55,57 @@ def test_it_trains_and_scores_as_its_bare_logits_do(tmp_path, name, engine):
     for inputs in (rig.feed.spread(8), rig.feed.spread(1)):
         found = rig.engine.logits(layout.views(rig.start), inputs[None])[0]
         torch.testing.assert_close(found.log_softmax(1), layout.module.head(inputs).log_softmax(1))
+
+
+def two_layers(finish):
+    class Net(nn.Module):
+        def __init__(self, shape, classes):
+            super().__init__()
+            self.body = nn.Linear(shape[0], classes)
+            self.early = nn.Linear(classes, classes)
+            self.head = nn.Linear(classes, classes)
+
+        def forward(self, x):
+            features = self.body(x)
+            return finish(self, features, self.head(features))
+
+    return Net
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda net, features, z: (features, z),
+        lambda net, features, z: {"feature": features, "output": z},
+        lambda net, features, z: (net.early(features), z) if net.training else z,
+    ],
+)
+def test_other_outputs_as_wide_as_the_scores_are_not_taken_for_them(tmp_path, finish):
+    Chosen(tmp_path, two_layers(finish)).assert_trains_as_in_pytorch(two_layers(lambda net, features, z: z))
+
+
+def test_a_head_that_starts_at_the_prior_gives_logits(tmp_path):
+    def build(shape, classes):
+        head = nn.Linear(shape[0], classes)
+        nn.init.zeros_(head.weight)
+        nn.init.constant_(head.bias, 1 / classes)
+        return head
+
+    Chosen(tmp_path, build).assert_trains_as_in_pytorch(build)
+
+
+def test_a_legacy_tensor_type_names_the_workers_device(tmp_path):
+    rig = Chosen(tmp_path, ending_in(lambda net, z, x: z.type(torch.cuda.FloatTensor)))
+    rig.assert_trains_as_in_pytorch(ending_in(lambda net, z, x: z))
+
+
+def test_a_compiled_part_runs_as_it_is_written(tmp_path):
+    def never(graph, inputs):
+        pytest.fail("it was compiled")
+
+    doubled = torch.compile(lambda z: 2 * z, backend=never)
+    rig = Chosen(tmp_path, ending_in(lambda net, z, x: doubled(z)))
+    rig.assert_trains_as_in_pytorch(ending_in(lambda net, z, x: 2 * z))
 
 
 @pytest.mark.parametrize("engine", ["tuned", "plain"])
