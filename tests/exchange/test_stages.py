@@ -7,7 +7,8 @@ from torch import nn
 
 from fedsim.errors import BadInput
 from fedsim.exchange import compress, robust
-from fedsim.exchange.uplink import Uplink
+from fedsim.exchange.message import MessageLayout
+from fedsim.exchange.uplink import Uplink, When
 from fedsim.settings.run import resolve
 from fedsim.settings.stages import StageSettings
 from fedsim.state.layout import Layout
@@ -18,13 +19,13 @@ WEIGHTS = 30 * 20 + 30 + 3 * 30 + 3
 def uplink(shapes=None, **settings):
     layout = Layout(nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 3)), lambda module: False)
     shapes = {name: torch.Size(shape) for name, shape in (shapes or {"delta": [WEIGHTS]}).items()}
-    return Uplink("round", shapes, StageSettings(**settings), layout, 4, 0)
+    return Uplink("round", MessageLayout(shapes, statistics={}), StageSettings(**settings), layout, 4, 0)
 
 
 def sender(link, clients):
     """A function that sends rows for these clients, whose state lasts from one call to the next."""
     state = {key: row.repeat(len(clients), 1) for key, row in link.state.items()}
-    return lambda rows, number=0: link.transmit({"delta": rows}, np.array(clients), state, (number, 0))[
+    return lambda rows, number=0: link.transmit({"delta": rows}, np.array(clients), state, When(number))[
         "delta"
     ]
 
@@ -161,9 +162,9 @@ def test_faulty_clients_flip_or_replace_their_messages():
 
 def test_a_long_message_is_clipped_to_the_bound_and_no_further():
     rows = normal(2, 2_000_000) * torch.tensor([[1.0], [1e-6]])
-    factors = uplink(dp_clip=1.0, dp_noise=0.0).clip_factors({"delta": rows})
-    assert float((rows * factors)[0].double().norm()) == pytest.approx(1, abs=1e-6)
-    assert factors[1] == 1
+    sent = sender(uplink({"delta": [2_000_000]}, dp_clip=1.0, dp_noise=0.0), [0, 1])(rows)
+    assert float(sent[0].double().norm()) == pytest.approx(1, abs=1e-6)
+    assert torch.equal(sent[1], rows[1])
 
 
 PRIVATE = {"dp_clip": 1.0, "dp_noise": 0.0}
