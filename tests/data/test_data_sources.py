@@ -175,6 +175,8 @@ def test_image_folders_that_number_their_classes_differently_are_refused(tmp_pat
     test = ImageFolder(fill(tmp_path / "test", classes=("dog", "dog")))
     with pytest.raises(BadInput, match="label 0 is 'cat' in the training set but 'dog'"):
         load(tmp_path, lambda: (data.Subset(train, range(10)), test))
+    with pytest.raises(BadInput, match="'cat' in the training set but 'dog' in another part"):
+        load(tmp_path, lambda: (data.ConcatDataset([train, test]), train))
 
 
 def test_pillow_images_with_text_labels_and_clients(tmp_path):

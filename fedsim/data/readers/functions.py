@@ -119,22 +119,27 @@ def _visits_all(loader: Any) -> bool:
 
 def _check_numbering(train: Any, test: Any) -> None:
     """Each ImageFolder numbers its own classes, so a class that one lacks shifts the labels after it."""
-    train_names = _class_names(train)
-    test_names = _class_names(test)
-    for label in sorted(train_names.keys() & test_names.keys()):
-        require(
-            train_names[label] == test_names[label],
-            f"label {label} is {train_names[label]!r} in the training set but {test_names[label]!r} in the "
-            "test set; give both the same classes, or pass their folder as --dataset",
-        )
+    first_seen: dict[int, tuple[str, str]] = {}
+    for which, data in (("training", train), ("test", test)):
+        for label, name in _class_names(data):
+            first_name, first_which = first_seen.setdefault(label, (name, which))
+            other = "another part of it" if which == first_which else f"the {which} set"
+            require(
+                name == first_name,
+                f"label {label} is {first_name!r} in the {first_which} set but {name!r} in {other}; "
+                "give both the same classes, or pass their folder as --dataset",
+            )
 
 
-def _class_names(data: Any) -> dict[int, str]:
-    while isinstance(data, torch_data.Subset):
-        data = data.dataset
+def _class_names(data: Any) -> list[tuple[int, str]]:
+    """Each label with its name, for every data set that this one is made of."""
+    if isinstance(data, torch_data.Subset):
+        return _class_names(data.dataset)
+    if isinstance(data, torch_data.ConcatDataset):
+        return [pair for part in data.datasets for pair in _class_names(part)]
     if getattr(data, "target_transform", None):
-        return {}
-    return {label: name for name, label in (getattr(data, "class_to_idx", None) or {}).items()}
+        return []
+    return [(label, name) for name, label in (getattr(data, "class_to_idx", None) or {}).items()]
 
 
 def _columns(which: str, data: Any) -> list[Any]:

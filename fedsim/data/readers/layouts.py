@@ -21,7 +21,10 @@ _SPLIT_WORDS = {
     "test": ("test", "testing"),
     "validation": ("val", "valid", "validation", "dev", "eval", "evaluation"),
 }
-_NOT_CLASSES = "test testing val validation images imgs img jpegimages unlabeled unlabelled"
+_NOT_CLASSES = (
+    "test testing val validation images imgs img jpegimages unlabeled unlabelled unsorted annotations "
+    "pred predict prediction predictions single_prediction"
+)
 # A cover or a chart may lie beside the class folders. More images than this are samples without a class.
 _MOST_STRAY = 2
 
