@@ -35,7 +35,7 @@ class PerClient:
         return self._owners[split]
 
     def figures(self, right: np.ndarray, own_models: bool) -> dict[str, float]:
-        """The mean over the clients, and over their worst tenth, given each test sample's 0 or 100."""
+        """The mean accuracy of all clients and of the worst tenth. `right` is 100 or 0 for each sample."""
         if self._natural and self._test.owners is None:
             return {}
         if self._natural:
@@ -50,7 +50,7 @@ class PerClient:
         return {"client_acc": float(accuracies.mean()), "client_acc_worst": float(worst.mean())}
 
     def _measure(self, right: np.ndarray) -> np.ndarray:
-        """For each client that has test samples."""
+        """The accuracy of each client that has test samples."""
         owners = self.owners(self._test)
         counts = np.bincount(owners)
         return np.bincount(owners, right)[counts > 0] / counts[counts > 0]

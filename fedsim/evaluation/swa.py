@@ -62,7 +62,7 @@ class RunningAverage:
         return model
 
     def _mean_change_of_statistics(self, model: Rows) -> Tensor:
-        """Of changes, so that a buffer which stays put comes through without rounding."""
+        """How far the batches move the buffers, on average. One that stays put is then not rounded."""
         layout = self._engine.layout
         group = self._reducer.group
         order = stream(self._settings.rounds.seed, "recompute").permutation(len(self._feed))
@@ -82,9 +82,9 @@ class RunningAverage:
         return mean_change.over_workers()
 
     def _norms_that_train(self) -> list[nn.modules.batchnorm._NormBase]:
-        """Not those that the user has frozen, or that the model's own `train` leaves in evaluation mode."""
+        """The layers with running statistics, except those that stay in evaluation mode."""
         layout = self._engine.layout
         layout.set_training(True)
         # Torch has no public base class for the layers with running statistics.
-        norms = [m for m in layout.module.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
+        norms = [each for each in layout.module.modules() if isinstance(each, nn.modules.batchnorm._NormBase)]
         return [norm for norm in norms if norm.training]

@@ -65,7 +65,7 @@ class Client:
         self._start_from_server()
 
     def _start_from_server(self) -> None:
-        """The algorithm's `init` may have changed the server's weights."""
+        """Take the server's weights, which the algorithm's `init` may have changed."""
         self._row.state = self.hooks.initial
         self.layout.read(self._local)
         self._row.x.copy_(self.server.shared["weights"])
@@ -166,7 +166,7 @@ class Client:
         self.layout.read(self.server.model, _WEIGHTS)
 
     def _take_mean(self, messages: MessageLayout) -> Message:
-        """It is empty if none was started."""
+        """Wait for the mean message. It is empty if no exchange was started."""
         flat = self.exchange.take()
         if flat is None:
             return {}
