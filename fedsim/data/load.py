@@ -51,7 +51,7 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
 def _whole(settings: DataSettings, scratch: Path) -> Dataset:
     name = settings.dataset
     if name not in DATASETS:
-        return store.write(scratch / "whole", _read_own(name))
+        return store.write(scratch / "whole", _read_own(settings))
     dataset = _built_in(settings, scratch)
     return replace(dataset, label_values=tuple(range(dataset.classes)))
 
@@ -66,12 +66,14 @@ def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
     return cached(entry, root, scratch, lambda: downloads.read(name, settings.root, scratch))
 
 
-def _read_own(spec: str) -> Arrays:
+def _read_own(settings: DataSettings) -> Arrays:
+    spec = settings.dataset
     # These readers import torch and Pillow, which the other sources do without.
     if usercode.is_reference(spec):
         from fedsim.data.readers import functions
 
-        return functions.read(spec)
+        # Whoever has said how to augment, as every stored config has, expects no other augmentation.
+        return functions.read(spec, must_repeat=settings.augment is None)
     require(os.path.exists(spec), f"no such data file or folder: {spec}")
     if os.path.isdir(spec):
         from fedsim.data.readers import folders

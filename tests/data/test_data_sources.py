@@ -209,13 +209,18 @@ class Augmented(data.TensorDataset):
 
 def test_random_transforms_of_the_training_set_are_refused_and_the_way_out_works(tmp_path):
     augmented = Augmented(*TRAIN.tensors)
-    with pytest.raises(BadInput, match=r"training set has random transforms.*--augment.*list\(train\)"):
+    with pytest.raises(BadInput, match=r"training set has random transforms.*--augment.*--no-augment"):
         load(tmp_path, lambda: (augmented, TEST))
-    assert len(load(tmp_path, lambda: (list(augmented), list(TEST))).train) == len(TRAIN)
+    assert len(load(tmp_path, lambda: (augmented, TEST), augment=False).train) == len(TRAIN)
 
 
-def test_random_transforms_of_the_test_set_are_drawn_once(tmp_path, capsys):
-    assert len(load(tmp_path, lambda: (TRAIN, Augmented(*TEST.tensors))).test) == len(TEST)
+def test_a_single_draw_is_the_one_that_stored_runs_began_on(tmp_path, capsys):
+    class Noisy(data.TensorDataset):
+        def __getitem__(self, row):
+            return torch.rand(4), row % 2
+
+    noisy = Noisy(torch.arange(20))
+    assert load(tmp_path, lambda: (noisy, noisy), augment=False).fingerprint == "806962f7"
     assert "the test set has random transforms" in capsys.readouterr().err
 
 

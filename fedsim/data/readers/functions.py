@@ -1,6 +1,6 @@
 """A user's function that returns a training and a test set. Their samples are read once, into arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -35,11 +35,14 @@ _LABEL_KEYS = ("y", "label", "labels", "target", "targets", "class")
 _CLIENT_KEYS = ("client", "clients", "client_id")
 _ROLES = ("inputs", "labels", "clients")
 _FORMS = "return (train, test), each a data set or a tuple (inputs, labels)"
-_REREAD = 256
+_REREAD_TO_REFUSE = 256
 """So many second readings miss a transform that changes one sample in twenty twice in a million runs."""
+_REREAD_TO_NOTE = 8
+"""Another number would change a random test set, which is read next, and so strand stored runs."""
 
 
-def read(spec: Any) -> Arrays:
+def read(spec: Any, must_repeat: bool) -> Arrays:
+    """With `must_repeat`, a training set that gives other samples at each reading is refused."""
     name = usercode.describe(spec)
     # A fixed seed makes random_split and generated data the same in every run, and so on resuming.
     with seeded(derive(0, "data")):
@@ -48,7 +51,7 @@ def read(spec: Any) -> Arrays:
         with usercode.user_errors(f"cannot read the data of {name}"):
             returned = function()
             try:
-                return _arrays(*_pair(returned))
+                return _arrays(*_pair(returned), must_repeat)
             except BadInput as error:
                 raise BadInput(f"{name}: {error}") from None
 
@@ -77,12 +80,12 @@ def _pair_by_name(returned: Mapping[Any, Any]) -> tuple[Any, Any]:
     return train, test
 
 
-def _arrays(train: Any, test: Any) -> Arrays:
+def _arrays(train: Any, test: Any, must_repeat: bool) -> Arrays:
     train = _unwrap("training", train)
     test = _unwrap("test", test)
     _check_numbering(train, test)
-    train_columns = _columns("training", train)
-    test_columns = _columns("test", test)
+    train_columns = _columns("training", train, must_repeat)
+    test_columns = _columns("test", test, must_repeat=False)
     inputs, labels, clients = (
         columns.to_arrays(role, train_column, test_column)
         for role, train_column, test_column in zip_longest(_ROLES, train_columns, test_columns)
@@ -142,7 +145,7 @@ def _class_names(data: Any) -> list[tuple[int, str]]:
     return [(label, name) for name, label in (getattr(data, "class_to_idx", None) or {}).items()]
 
 
-def _columns(which: str, data: Any) -> list[Any]:
+def _columns(which: str, data: Any, must_repeat: bool) -> list[Any]:
     """The inputs, the labels and perhaps the clients, each as `columns.gather` gives it."""
     require(
         not isinstance(data, np.ndarray | torch.Tensor | pd.DataFrame | pd.Series),
@@ -153,7 +156,7 @@ def _columns(which: str, data: Any) -> list[Any]:
     if isinstance(data, Mapping) and all(isinstance(key, str) for key in data):
         data = _fields(which, data, is_first=True)
     if not _is_columns(data):
-        return _read_samples(which, data)
+        return _read_samples(which, data, must_repeat)
     require(
         not any(isinstance(each, torch_data.Dataset | torch_data.DataLoader) for each in data),
         f"the {which} set is several data sets; join them with ConcatDataset. If each is a client's, give "
@@ -188,7 +191,7 @@ def _is_sample(item: Any) -> bool:
     return isinstance(item, Mapping) or (isinstance(item, tuple | list) and len(item) in (2, 3))
 
 
-def _read_samples(which: str, data: Any) -> list[Any]:
+def _read_samples(which: str, data: Any, must_repeat: bool) -> list[Any]:
     indexed = hasattr(data, "__getitem__") and not isinstance(data, torch_data.IterableDataset)
     items = (data[row] for row in range(len(data))) if indexed else data
     count = len(data) if indexed else None
@@ -197,20 +200,22 @@ def _read_samples(which: str, data: Any) -> list[Any]:
         rows.append([columns.snapshot(field) for field in _fields(which, item, is_first=not rows)])
         _check_shapes(which, len(rows) - 1, rows[-1], rows[0])
     require(rows, f"the {which} set is empty")
-    if indexed and _changes(which, data, rows):
+    if indexed and must_repeat:
+        spread = np.linspace(0, len(rows) - 1, _REREAD_TO_REFUSE, dtype=int).tolist()
         require(
-            which == "test",
-            "the training set has random transforms, but fedsim reads each sample once, so every epoch "
+            not _changes(which, data, rows, spread),
+            f"the {which} set has random transforms, but fedsim reads each sample once, so every epoch "
             "would repeat one draw. For fresh crops and flips, return the images without any transform and "
-            "use --augment. To train on a single draw, return list(train), list(test)",
+            "use --augment. To train on a single draw, give --no-augment",
         )
-        note("Note: the test set has random transforms. Every evaluation uses the same draw.")
+    elif indexed and _changes(which, data, rows, range(len(rows))[:_REREAD_TO_NOTE]):
+        note(f"Note: the {which} set has random transforms, which are drawn only once for each sample.")
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-def _changes(which: str, data: Any, rows: list[list[Any]]) -> bool:
-    """Whether any of some samples, from all over the set, differs when it is read again."""
-    for row in np.linspace(0, len(rows) - 1, _REREAD, dtype=int).tolist():
+def _changes(which: str, data: Any, rows: list[list[Any]], reread: Iterable[int]) -> bool:
+    """Whether any of these samples differs when it is read again."""
+    for row in reread:
         for field, first in zip(_fields(which, data[row]), rows[row], strict=True):
             if not columns.are_equal(columns.snapshot(field), first):
                 return True
