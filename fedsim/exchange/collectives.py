@@ -1,7 +1,7 @@
 """Every collective that fedsim makes. Callers make each on all ranks, never under a rank condition."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -80,6 +80,10 @@ class Group(Channel):
                 backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE, device_id=device_id
             )
             self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def reading_device(self) -> AbstractContextManager[None]:
+        """For a read from the GPU after a sum. NCCL holds up the stream, so the host waits for peers here."""
+        return self._waiting("neither") if self.size > 1 and self.stopwatch.on_gpu else nullcontext()
 
     def any(self, flag: bool) -> bool:
         """Whether any worker raised it."""

@@ -1,5 +1,6 @@
 """The decisions that all workers must take together: to stop, to checkpoint, and when to meet again."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ _MEETING_GAP = 0.2
 """Seconds of short rounds between meetings, each of which makes the host wait for its GPU and its peers."""
 _LONG_ROUND = 1.0
 """Seconds. A stop does not wait for a round that is longer than this."""
+_MOST_STEPS_AHEAD = 4
+"""Of its GPU, for the host in a long round."""
 _MICROSECONDS = 1e6
 
 
@@ -38,13 +41,22 @@ class Control:
         self.interruptible = True
         """Whether the next rounds may be called off. Until one has been timed, they are taken to be long."""
         self.rounds_between_meetings = 1
+        self._queued: deque[torch.cuda.Event] = deque()
 
     def beat(self) -> None:
         """Call it before each step. It raises `Stopped` where the round in hand is to be dropped."""
         if self.interruptible:
+            self._keep_pace()
             self.heartbeat.beat_or_stop()
         else:
             self.heartbeat.beat()
+
+    def _keep_pace(self) -> None:
+        """A host can queue a whole round of graphs at once. It would then neither beat nor hear a stop."""
+        if self.group.stopwatch.on_gpu:
+            self._queued.append(torch.cuda.current_stream().record_event())
+            if len(self._queued) > _MOST_STEPS_AHEAD:
+                self._queued.popleft().synchronize()
 
     def confirm(self) -> None:
         """Within a round: raise `Stopped` on every worker, if any may have dropped its part."""

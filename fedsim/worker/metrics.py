@@ -97,7 +97,8 @@ class Drift:
 
     def result(self) -> float:
         mean = self._mean.over_workers()
-        own = [value for squares in self._squares for value in squares.tolist()]
+        with self._group.reading_device():
+            own = [value for squares in self._squares for value in squares.tolist()]
         # Sorted, so that the sum does not depend on where the clients are.
         squares = sorted(value for theirs in self._group.all_gather(own) for value in theirs)
         if len(squares) < 2:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedsim.engine.graphs import Eager
-from fedsim.errors import Stopped
+from fedsim.errors import Stopped, require
 from fedsim.exchange.exchange import Exchange
 from fedsim.exchange.uplink import When
 from fedsim.experiment.plan import Plan
@@ -49,13 +49,16 @@ class RoundWorker:
         self._cohort = np.arange(0)
         self._drift: Drift | None = None
         self._has_sent = False
+        """Whether the next mean has any of this worker's messages yet."""
+        self._is_committed = False
 
     def play(self, round_index: int, cohort: np.ndarray, drift: Drift | None) -> None:
         self.round_index = round_index
         self._cohort = cohort
         self._drift = drift
-        self._has_sent = False
+        self._is_committed = False
         self.order.play(self)
+        self._require_commit("returns")
         self._store.commit()
         self._drift = None
 
@@ -107,20 +110,34 @@ class RoundWorker:
     def commit(self) -> None:
         self._control.confirm()
         self._store.commit()
+        self._is_committed = True
+
+    def _require_commit(self, action: str) -> None:
+        # Otherwise a stop would leave a round half done, and the checkpoint would hold it.
+        name = type(self.order).__name__
+        require(self._is_committed, f"{name}.play must call `worker.commit()` before it {action}")
 
     def start_mean(self) -> None:
+        self._require_commit("calls `start_mean`")
         # A private round that nobody joins still adds its noise.
         if len(self._cohort) or self._plan.poisson:
             if not self._has_sent:
                 self.exchange.clear()
             self.exchange.start(When(self.round_index))
+            self._has_sent = False
 
     def update(self) -> None:
+        self._require_commit("calls `update`")
         mean = self.exchange.take()
         if mean is not None:
             rate = self._plan.mean_rate(self.exchange.started.round_index)
             with self._server.hooks.same_draws("update"):
-                self._graphs.run(("update",), partial(self._update, mean, rate), self._server.tensors)
+                written = partial(self._written_by_update, mean)
+                self._graphs.run(("update",), partial(self._update, mean, rate), written)
+
+    def _written_by_update(self, mean: Tensor) -> Rows:
+        # The hook may use the mean as scratch.
+        return self._server.tensors() | {"mean": mean}
 
     def _update(self, mean: Tensor, rate: float) -> None:
         self._server.hooks.update(self.exchange.layout.unpack(mean), rate)

@@ -126,7 +126,8 @@ class Simulation:
 
     def _meet(self, played: list[Played], start: float) -> bool:
         """Book these rounds, and take the decisions that follow. Returns whether a checkpoint is due."""
-        scores, failed = self._metrics.peek()
+        with self._group.reading_device():
+            scores, failed = self._metrics.peek()
         reads = np.array([round.reads for round in played], bool)
         with self._group.stopwatch.running():
             decisions = self._control.meet(self._saver.is_due(), failed, reads, time.perf_counter() - start)

@@ -18,6 +18,7 @@ from fedsim.algorithms.diloco import DiLoCo
 from fedsim.algorithms.fedavg import FedAvg
 from fedsim.errors import Stopped
 from fedsim.exchange.collectives import Group
+from fedsim.orders import Order
 from fedsim.process.heartbeat import Heartbeat
 from fedsim.worker.control import Control
 
@@ -135,3 +136,17 @@ def test_a_dropped_round_leaves_resident_clients_as_they_were(tmp_path, monkeypa
     monkeypatch.delenv("STOP")
     resumed = fedsim.run(resume=tmp_path / "stopped/run", algo=StopsItself, quiet=True)
     assert_same_run(resumed.path, whole.path)
+
+
+def test_an_order_that_never_commits_is_refused(tmp_path):
+    class Hasty(Order):
+        def play(self, worker):
+            for wave in worker.trained_waves():
+                worker.send(wave)
+            worker.start_mean()
+
+    class Mine(FedAvg):
+        order = Hasty
+
+    with pytest.raises(fedsim.RunFailed, match=r"Hasty.play must call `worker.commit\(\)`"):
+        run(tmp_path, algo=Mine, workers=1)
