@@ -1,14 +1,30 @@
 import os
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import settings
 from standin.control import StandIn
 
+from fedsim.process import children
+
 # Test processes run side by side, each with workers of its own.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def preloaded():
+    """The fork server imports these once, in place of every child that needs them.
+
+    A child imports pytest with any model from a test file, and torch's compiler with its first optimizer.
+    The GPU tests check that a worker loads no compiler, so their server must not.
+    """
+    modules = ["pytest"] if torch.cuda.is_available() else ["pytest", "torch._dynamo"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(children, "warm_up", partial(children.warm_up, *modules))
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -3,6 +3,7 @@
 The trouble comes from the environment, so that a run can be resumed without it and with the same settings.
 """
 
+import math
 import os
 import signal
 import sys
@@ -14,9 +15,16 @@ from fedsim import Algorithm, RunFailed
 
 @dataclass(frozen=True)
 class Saboteur(Algorithm):
-    """Local SGD with state on both sides. TROUBLE is `kind round rank`."""
+    """Local SGD with state on both sides. TROUBLE is `kind round rank`.
+
+    With ROUNDS=long, every round counts as one that a stop does not wait for. Otherwise none after the
+    first does, however busy the machine is.
+    """
 
     def init(self, clients, server):
+        from fedsim.worker import control
+
+        control._LONG_ROUND = 0 if os.environ.get("ROUNDS") == "long" else math.inf
         clients.state["pull"], server.state["u"] = clients.zeros(), server.zeros()
 
     def correct(self, clients, server):

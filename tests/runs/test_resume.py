@@ -40,7 +40,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def part(original, tmp_path):
-    """A copy of the run that was stopped in the middle of its sixth round."""
+    """A copy of the run that was stopped in its sixth round, which it finished but did not evaluate."""
     return Path(shutil.copytree(original, tmp_path / "a copy"))
 
 
@@ -56,6 +56,15 @@ def test_resuming_needs_no_other_flag_and_is_exact(part, whole):
     assert_same_run(part, whole)
     assert launch({"resume": str(part)}).status == "done"
     assert_same_run(part, whole)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_long_round_is_dropped_and_leaves_no_trace(tmp_path, whole, monkeypatch, rank):
+    monkeypatch.setenv("ROUNDS", "long")
+    folder = stopped(small(tmp_path, **SETTINGS), f"SIGTERM 5 {rank}")
+    assert torch.load(folder / "checkpoint.pt")["history"]["round"] == 5
+    launch({"resume": str(folder)})
+    assert_same_run(folder, whole)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -242,7 +251,7 @@ class MakesAFolder:
 def test_a_checkpoint_is_plain_data_and_nothing_else_is_unpickled(part, tmp_path):
     path = part / "checkpoint.pt"
     state = torch.load(path, weights_only=True)
-    assert state["history"]["round"] == 5
+    assert state["history"]["round"] == 6
     torch.save(state | {"swa": MakesAFolder(str(tmp_path / "made"))}, path)
     path.write_bytes(path.read_bytes() + hashlib.sha256(path.read_bytes()).hexdigest().encode())
     with pytest.raises(BadInput, match="more than plain data"):
