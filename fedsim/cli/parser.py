@@ -19,6 +19,8 @@ _WITH_NUMBER = ("partition", "compress", "aggregate")
 
 
 class _Flag(NamedTuple):
+    """One flag of a command line, before its type is known."""
+
     key: str
     words: list[CliText]
     """All that follows it, up to the next flag."""

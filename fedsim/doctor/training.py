@@ -32,6 +32,8 @@ class Hung(RunFailed):
 
 @dataclass(frozen=True)
 class Trained:
+    """A finished run of the exercise."""
+
     run: Run
     notes: list[str]
     """What the run said about its engine and its graphs."""

@@ -16,10 +16,13 @@ from fedsim.state.layout import Slot
 BUCKET = 512
 """Values that share one scale under quantisation."""
 _STRIDE = 61
+"""Top-k samples one value in so many. A prime does not fall into step with a layer's rows."""
 
 
 @dataclass(frozen=True)
 class Compressor(ABC):
+    """The encoding of one entry of a message. It has no state: each client carries its own `memory`."""
+
     length: int
     """Values in one client's message."""
 
@@ -39,6 +42,8 @@ class Compressor(ABC):
 
 @dataclass(frozen=True)
 class Bfloat16(Compressor):
+    """Round to the nearest bfloat16."""
+
     @property
     def nbytes(self) -> int:
         return 2 * self.length
@@ -77,6 +82,8 @@ class Quantize(Compressor):
 
 @dataclass(frozen=True)
 class TopK(Compressor):
+    """Keep the `count` values of largest magnitude."""
+
     count: int
 
     @property
@@ -104,7 +111,8 @@ class LowRank(Compressor):
 
     @property
     def nbytes(self) -> int:
-        return 4 * (self.length + sum(self.rank * (h + w) - h * w for _, h, w in self.matrices))
+        saved = sum(height * width - self.rank * (height + width) for _, height, width in self.matrices)
+        return 4 * (self.length - saved)
 
     def memory(self) -> Tensor:
         size = sum(self.rank * width for _, _, width in self.matrices)
@@ -115,16 +123,18 @@ class LowRank(Compressor):
         decoded = rows.clone()
         rights = memory.split([self.rank * width for _, _, width in self.matrices], 1)
         for (span, height, width), flat in zip(self.matrices, rights, strict=True):
-            matrix, right = rows[:, span].unflatten(1, (height, width)), flat.unflatten(1, (self.rank, width))
+            matrix = rows[:, span].unflatten(1, (height, width))
+            right = flat.unflatten(1, (self.rank, width))
             left = torch.linalg.qr(matrix @ right.mT).Q
             right.copy_(left.mT @ matrix)
             decoded[:, span].unflatten(1, (height, width)).baddbmm_(left, right, beta=0)
         return decoded
 
 
-def choose(spec: str, shape: torch.Size, slots: list[Slot], error_feedback: bool) -> Compressor:
+def choose(method: str, shape: torch.Size, slots: list[Slot], error_feedback: bool) -> Compressor:
     """The compressor for one message. `slots` are the weights that a message as long as `x` stands for."""
-    (kind, number), length = parse(spec), shape.numel()
+    kind, number = parse(method)
+    length = shape.numel()
     if kind == "bf16":
         return Bfloat16(length)
     if kind == "quantize":
@@ -133,14 +143,22 @@ def choose(spec: str, shape: torch.Size, slots: list[Slot], error_feedback: bool
         return TopK(length, max(1, round(number * length)))
     like_weights = bool(slots) and length == slots[-1].span.stop
     tensors = [(slot.span, slot.shape) for slot in slots] if like_weights else [(slice(0, length), shape)]
-    matrices = [(span, size[0], size[1:].numel()) for span, size in tensors if len(size) > 1]
-    return LowRank(length, int(number), [(s, h, w) for s, h, w in matrices if number * (h + w) < h * w])
+    rank = int(number)
+    matrices = []
+    for span, size in tensors:
+        if len(size) > 1:
+            height = size[0]
+            width = size[1:].numel()
+            if rank * (height + width) < height * width:
+                matrices.append((span, height, width))
+    return LowRank(length, rank, matrices)
 
 
 def _fill_uniformly(values: Tensor, low: float, seed: int) -> None:
     """Between `low` and `low + 1`."""
     if values.is_cpu:
-        # 16 bits each, several times faster than from torch's generator. A bucket is a whole number of draws.
+        # Stored runs resume to the same result only with these very draws, of 16 bits each. `uniform_` would
+        # also add 9% to a round of the device workload. A bucket takes a whole number of 64-bit words.
         bits = np.random.SFC64(seed).random_raw(values.numel() // 4).view(np.int16)
         values.copy_(torch.from_numpy(bits).view(values.shape))
         torch.add(values.new_tensor(low + 0.5 + 2**-17), values, alpha=2**-16, out=values)
@@ -149,15 +167,24 @@ def _fill_uniformly(values: Tensor, low: float, seed: int) -> None:
 
 
 def _largest(sizes: np.ndarray, count: int) -> np.ndarray:
-    """The places of the `count` largest, NaN first. Finding the cut by value is far faster than `topk`."""
+    """The places of the `count` largest, NaN first.
+
+    On a CPU, `topk` would add 40% to a round of the device workload. NumPy's `partition` of a whole row
+    would more than double the round when most values are 0.
+    """
     sample = sizes[::_STRIDE]
     # A sample gives a cut that is nearly always a little low, which leaves few values to partition.
     rank = min(2 * count // _STRIDE + 16, len(sample))
     places = _not_below(sizes, np.partition(sample, -rank)[-rank])
-    places = places if len(places) >= count else np.arange(len(sizes))
-    cut = np.partition(sizes := sizes[places], -count)[-count]
-    kept = _not_below(sizes, cut)
-    return places[np.delete(kept, np.flatnonzero(sizes[kept] == cut)[: len(kept) - count])[:count]]
+    if len(places) < count:
+        places = np.arange(len(sizes))
+    candidates = sizes[places]
+    cut = np.partition(candidates, -count)[-count]
+    kept = _not_below(candidates, cut)
+    ties = np.flatnonzero(candidates[kept] == cut)
+    kept = np.delete(kept, ties[: len(kept) - count])
+    # Several NaNs are no ties, so there may still be too many.
+    return places[kept[:count]]
 
 
 def _not_below(sizes: np.ndarray, cut: np.floating) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Aggregation rules that bound what a few clients can do. Each worker serves a share of the columns."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 
 import numpy as np
 import torch
@@ -11,14 +10,13 @@ from fedsim.settings.stages import parse, whole_clients
 
 _CPU_COLUMNS = 8192
 """Columns that are worked on together stay in the cache."""
-_MOST_FOR_NETWORK = 128
-"""A sorting network's work for each value grows with the number of rows."""
 
 
-def combine(spec: str, rows: list[Tensor], shares: np.ndarray, total: Callable[[Tensor], Tensor]) -> Tensor:
+def combine(rule: str, rows: list[Tensor], shares: np.ndarray, total: Callable[[Tensor], Tensor]) -> Tensor:
     """The rule's answer for the cohort's rows. `total` sums a tensor over the workers."""
-    kind, fraction = parse(spec)
-    count, cut = len(rows), whole_clients(fraction, len(rows))
+    kind, fraction = parse(rule)
+    count = len(rows)
+    cut = whole_clients(fraction, len(rows))
     if kind == "median":
         # Unweighted, since a client that claims half of the samples would otherwise be the median.
         return torch.cat([_trimmed(block, (count - 1) // 2, np.ones(count)) for block in _blocks(rows)])
@@ -48,37 +46,17 @@ def _trimmed(block: Tensor, cut: int, shares: np.ndarray) -> Tensor:
     """Drop the `cut` highest and lowest in each column, and take the weighted mean of the rest."""
     middle = slice(cut, len(block) - cut)
     if np.ptp(shares) == 0:
-        if block.is_cpu and len(block) <= _MOST_FOR_NETWORK:
-            return torch.from_numpy(np.stack(_sorted_by_network(block.numpy())[middle])).mean(0)
-        ordered = torch.from_numpy(np.sort(block.numpy(), 0)) if block.is_cpu else block.sort(0).values
-        return ordered[middle].mean(0)
+        return _sorted_columns(block)[middle].contiguous().mean(0)
     order = torch.from_numpy(np.argsort(block.numpy(), 0)) if block.is_cpu else block.argsort(dim=0)
     weights = torch.as_tensor(shares).to(block).take(order[middle])
     return torch.linalg.vecdot(block.gather(0, order[middle]), weights, dim=0) / weights.sum(0)
 
 
-def _sorted_by_network(block: np.ndarray) -> list[np.ndarray]:
-    """Sort each column, overwriting `block`. Whole rows are compared at once, in vector instructions."""
-    rows, spare = list(block), np.empty_like(block[0])
-    for low, high in _comparisons(len(rows)):
-        np.minimum(rows[low], rows[high], out=spare)
-        np.maximum(rows[low], rows[high], out=rows[high])
-        rows[low], spare = spare, rows[low]
-    return rows
-
-
-@cache
-def _comparisons(count: int) -> list[tuple[int, int]]:
-    """Batcher's odd-even merge sort: put these pairs in order, in turn, and any `count` values are sorted."""
-    sizes = [2**power for power in range((count - 1).bit_length())]
-    return [
-        (low, low + gap)
-        for size in sizes
-        for gap in reversed(sizes[: size.bit_length()])
-        for start in range(gap % size, count - gap, 2 * gap)
-        for low in range(start, min(start + gap, count - gap))
-        if low // (2 * size) == (low + gap) // (2 * size)
-    ]
+def _sorted_columns(block: Tensor) -> Tensor:
+    if not block.is_cpu:
+        return block.sort(0).values
+    # NumPy sorts contiguous rows with vector instructions, in a tenth of torch's time.
+    return torch.from_numpy(np.sort(block.T.contiguous().numpy())).T
 
 
 def _krum(gram: np.ndarray, faulty: int) -> int:
@@ -97,7 +75,8 @@ def _geometric_median(gram: np.ndarray) -> np.ndarray:
     for _ in range(1000):
         squared = lengths - 2 * gram @ mixture + mixture @ gram @ mixture
         pull = np.maximum(squared, floor) ** -0.5
-        previous, mixture = mixture, pull / pull.sum()
+        previous = mixture
+        mixture = pull / pull.sum()
         # Relative, since even a tiny share of a huge message is too much.
         if np.allclose(mixture, previous, rtol=1e-8, atol=0):
             break

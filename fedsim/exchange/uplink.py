@@ -44,13 +44,14 @@ class Uplink:
 
     @cached_property
     def nbytes(self) -> int:
-        whole = self.layout.entries_length - sum(
-            compressor.length for compressor in self._compressors.values()
-        )
-        return whole * self.model.dtype.itemsize + sum(c.nbytes for c in self._compressors.values())
+        """The size of one client's message as it is sent."""
+        compressors = self._compressors.values()
+        uncompressed = self.layout.entries_length - sum(compressor.length for compressor in compressors)
+        return uncompressed * self.model.dtype.itemsize + sum(compressor.nbytes for compressor in compressors)
 
     @property
     def summable(self) -> bool:
+        """Whether messages can be added up in transit, as a ring all-reduce needs."""
         return not self.settings.robust and self.settings.compress in (None, "bf16")
 
     @cached_property
@@ -60,7 +61,8 @@ class Uplink:
         for entry, compressor in self._compressors.items():
             if self.settings.error_feedback:
                 state[f"{self.name}/residual/{entry}"] = torch.zeros(1, compressor.length)
-            if (memory := compressor.memory()) is not None:
+            memory = compressor.memory()
+            if memory is not None:
                 state[f"{self.name}/memory/{entry}"] = memory
         return {key: row.to(self.model.device, self.model.dtype) for key, row in state.items()}
 
@@ -71,17 +73,22 @@ class Uplink:
 
     @cached_property
     def _compressors(self) -> dict[str, compress.Compressor]:
-        spec, feedback = self.settings.compress, self.settings.error_feedback
-        slots = [s for s in self.model.slots["weights"] if s.span.stop <= self.model.shared["weights"]]
-        return (
-            {k: compress.choose(spec, self.layout.shapes[k], slots, feedback) for k in self._vectors}
-            if spec
-            else {}
-        )
+        method = self.settings.compress
+        if not method:
+            return {}
+        shared = self.model.shared["weights"]
+        slots = [slot for slot in self.model.slots["weights"] if slot.span.stop <= shared]
+        return {
+            entry: compress.choose(method, self.layout.shapes[entry], slots, self.settings.error_feedback)
+            for entry in self._vectors
+        }
 
     @cached_property
     def _is_faulty(self) -> np.ndarray:
-        return faulty_clients(self.settings, self.clients, self.seed) & (self.settings.fault != "labels")
+        """Whether each client corrupts its messages. One with wrong labels sends what it has learnt."""
+        if self.settings.fault == "labels":
+            return np.zeros(self.clients, bool)
+        return faulty_clients(self.settings, self.clients, self.seed)
 
     def transmit(self, message: Message, clients: np.ndarray, rows: Rows, when: When) -> Message:
         """What arrives, each entry as [n, length]. `rows` holds these clients' `state`."""
@@ -93,9 +100,8 @@ class Uplink:
         flat = {entry: message[entry].reshape(len(clients), -1) for entry in self.layout.shapes}
         for entry in self._vectors:
             if self.settings.faulty and self._is_faulty[clients].any():
-                flat[entry] = self._corrupt(
-                    flat[entry], clients, self._seeds(f"fault {entry}", clients, when)
-                )
+                seeds = self._seeds(f"fault {entry}", clients, when)
+                flat[entry] = self._corrupt(flat[entry], clients, seeds)
             if entry in self._compressors:
                 flat[entry] = self._compress(entry, flat[entry], rows, self._seeds(entry, clients, when))
         return flat if self.settings.dp_clip is None else _clipped(flat, self.settings.dp_clip)
@@ -104,12 +110,13 @@ class Uplink:
         return (derive(self.seed, f"uplink {purpose}", *when, client) for client in clients.tolist())
 
     def _corrupt(self, values: Tensor, clients: np.ndarray, seeds: Iterator[int]) -> Tensor:
-        liars, scale = self._is_faulty[clients], self.settings.fault_scale
+        faulty = self._is_faulty[clients]
+        scale = self.settings.fault_scale
         if self.settings.fault == "signs":
-            return values * upload(np.where(liars, -scale, 1)[:, None], values.device, values.dtype)
+            return values * upload(np.where(faulty, -scale, 1)[:, None], values.device, values.dtype)
         values = values.clone()
-        for row, lies, seed in zip(values, liars, seeds, strict=True):
-            if lies:
+        for row, is_faulty, seed in zip(values, faulty, seeds, strict=True):
+            if is_faulty:
                 size = row.norm() * scale / len(row) ** 0.5
                 row.normal_(generator=torch.Generator(row.device).manual_seed(seed)).mul_(size)
         return values

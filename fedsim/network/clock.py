@@ -49,14 +49,18 @@ class Clock:
         self.seconds = 0.0
         self.bytes_up = 0
         self.bytes_down = 0
-        self._settings, self._link, self._seed = settings, settings.link, seed
+        self._settings = settings
+        self._link = settings.link
+        self._seed = seed
         self._step_times = np.full(clients, settings.step_time, dtype=float)
         if settings.speed_spread:
             self._step_times *= stream(seed, "speeds").lognormal(0, settings.speed_spread, clients)
         # Overlapped rounds have no barrier, so each client has a time of its own.
         self._ready = np.zeros(clients)
         self._barrier = 0.0
+        """When the last round that was not overlapped ended."""
         self._arrival = 0.0
+        """When the latest mean reaches the clients."""
 
     def advance(self, round: Round, timeline: list[Exchange] | None = None) -> None:
         """Add one round, and append its exchanges to `timeline` if one is given."""
@@ -64,7 +68,8 @@ class Clock:
             return
         # Sorted, so that the order in which workers report cannot change the draws.
         order = round.clients.argsort()
-        clients, steps = round.clients[order], round.steps[order]
+        clients = round.clients[order]
+        steps = round.steps[order]
         transfer = self._transfer(round)
         if round.mode == "lockstep":
             # A row per step; a client that has run out of steps still joins each exchange.
@@ -88,7 +93,9 @@ class Clock:
             if timeline is not None:
                 timeline.append(Exchange(clients, np.full(len(row), now), now + row, sent, sent + transfer))
             now = sent + transfer
-        self.seconds = self._barrier = self._arrival = now
+        self.seconds = now
+        self._barrier = now
+        self._arrival = now
 
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers. There is one for each client only if overlapped clients are out of step."""
@@ -104,8 +111,10 @@ class Clock:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seconds = state["seconds"]
-        self.bytes_up, self.bytes_down = state["bytes_up"], state["bytes_down"]
-        self._barrier, self._arrival = state["barrier"], state["arrival"]
+        self.bytes_up = state["bytes_up"]
+        self.bytes_down = state["bytes_down"]
+        self._barrier = state["barrier"]
+        self._arrival = state["arrival"]
         self._ready[:] = state["ready"]
 
     def _busy(self, number: int, clients: np.ndarray, steps: np.ndarray) -> np.ndarray:

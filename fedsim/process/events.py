@@ -28,17 +28,22 @@ class Started:
 
 @dataclass(frozen=True)
 class Note:
+    """Something that the user should know, such as why a slower engine is used."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Facts:
+    """Values to be merged into run.json."""
+
     values: dict[str, Any]
-    """To be merged into run.json."""
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The rounds and samples so far, and the scores of the first worker's latest wave."""
+
     round: int
     samples: int
     loss: float
@@ -47,6 +52,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Evaluated:
+    """A new row of metrics.csv."""
+
     row: dict[str, Any]
 
 

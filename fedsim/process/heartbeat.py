@@ -38,12 +38,17 @@ def stop_signals() -> list[signal.Signals]:
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Handle the stop signals. Python lets only the main thread do so; in another this does nothing."""
     in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in stop_signals() if in_main}
+    numbers = stop_signals() if in_main else []
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
         for number, old in before.items():
             signal.signal(number, old)
+
+
+def _never() -> bool:
+    return False
 
 
 @dataclass
@@ -52,7 +57,8 @@ class Heartbeat:
 
     beats: int = 0
     stop: bool = False
-    waiting: Callable[[], bool] = bool
+    waiting: Callable[[], bool] = _never
+    """Whether it is in a collective."""
 
     def beat(self) -> None:
         self.beats += 1

@@ -14,6 +14,7 @@ LATEST = "checkpoint.pt"
 PREVIOUS = "checkpoint.previous.pt"
 DAMAGED = "checkpoint.damaged.pt"
 _DIGEST = 64
+_BLOCK = 2**22
 # A private run's checkpoint holds the secret from which its noise and cohorts are drawn.
 _OWNER_ONLY = 0o600
 
@@ -81,8 +82,9 @@ def load(folder: Claim, note: Callable[[str], None]) -> dict[str, Any] | None:
 def newest(folder: Path) -> Path | None:
     """The file that `load` would read. Refuses a run that has results and nothing to go on from."""
     found = [path for path in (folder / LATEST, folder / PREVIOUS) if path.exists()]
-    for path in filter(_is_whole, found):
-        return path
+    for path in found:
+        if _is_whole(path):
+            return path
     way_out = f"start a new run with --config {quote(str(folder))}"
     require(not found, f"every checkpoint in {folder} is damaged; {way_out}")
     # A run writes a checkpoint before its first round, so these rows would be lost by starting over.
@@ -96,9 +98,8 @@ def newest(folder: Path) -> Path | None:
 
 def _is_whole(path: Path) -> bool:
     digest = hashlib.sha256()
-    left = path.stat().st_size - _DIGEST
+    length = path.stat().st_size - _DIGEST
     with path.open("rb") as file:
-        while left > 0 and (block := file.read(min(left, 2**22))):
-            digest.update(block)
-            left -= len(block)
+        for start in range(0, length, _BLOCK):
+            digest.update(file.read(min(_BLOCK, length - start)))
         return file.read() == digest.hexdigest().encode()

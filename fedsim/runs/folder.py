@@ -20,10 +20,10 @@ import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedsim.errors import BadInput, require
-from fedsim.util.files import replacing
 from fedsim.network.clock import Round
 from fedsim.runs import trace
 from fedsim.runs.claim import LOCK, Claim, Ticket
+from fedsim.util.files import replacing
 
 FORMAT = 2
 COLUMNS = (
@@ -341,7 +341,8 @@ def _csv(rows: Sequence[Sequence[Any]]) -> str:
 
 def _new_folder(parent: Path, stem: str) -> Path:
     name = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] + time.strftime("-%Y%m%d-%H%M%S")
-    path, numbers = parent / name, itertools.count(2)
+    path = parent / name
+    numbers = itertools.count(2)
     while True:
         try:
             # Of any number of processes that make one folder, exactly one succeeds.

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.errors import BadInput, require
-from fedsim.util.names import normalise_name
 from fedsim.runs.folder import COLUMNS, EXTRAS
+from fedsim.util.names import normalise_name
 
 Metrics = dict[str, np.ndarray]
 """A float column under each name; an empty cell is NaN."""
@@ -75,9 +75,8 @@ def read_metrics(path: Path, growing: bool = False) -> Metrics:
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     for index, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
-            header = [
-                normalise_name("".join(cell.split())) for cell in next(csv.reader([line], delimiter=delimiter), [])
-            ]
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            header = [normalise_name("".join(cell.split())) for cell in cells]
             if {"testacc", "round"} <= {*header} or {"testacc", "epoch"} <= {*header}:
                 return index, delimiter, header
             if _AUTHORS.keys() <= {*header}:
@@ -90,7 +89,8 @@ def _numbers(path: Path, lines: list[int], table: dict[str, tuple[str, ...]]) ->
     with suppress(ValueError):
         return {name: np.array([float(cell or "nan") for cell in cells]) for name, cells in table.items()}
     cells = [(line, name, cell) for name in table for line, cell in zip(lines, table[name], strict=True)]
-    point, comma = ([_number(cell, mark) for _, _, cell in cells] for mark in ".,")
+    point = [_number(cell, ".") for _, _, cell in cells]
+    comma = [_number(cell, ",") for _, _, cell in cells]
     values = min(point, comma, key=lambda reading: reading.count(None))
     if None in values:
         line, name, cell = cells[values.index(None)]
@@ -108,7 +108,8 @@ def _number(cell: str, mark: str) -> float | None:
     cell = cell.strip().removesuffix("%").strip().removeprefix("'").replace("−", "-")
     if cell.lower() in _BLANKS:
         return math.nan
-    if whole := _GROUPED[mark].match(cell):
+    whole = _GROUPED[mark].match(cell)
+    if whole:
         cell = re.sub(r"[^\d-]", "", whole[0]) + cell[whole.end() :]
     try:
         return None if mark == "," and "." in cell else float(cell.replace(mark, "."))
@@ -136,11 +137,13 @@ def _in_order(path: Path, columns: Metrics) -> Metrics:
     order = columns[key].argsort()
     columns = {name: values[order] for name, values in columns.items()}
     require(np.isfinite(columns[key]).all(), f"{path} has a row with no {key}; remove it")
-    for twice in columns[key][1:][np.diff(columns[key]) == 0]:
-        raise BadInput(f"{path} has {key} {twice:g} twice; keep one run in each file")
+    repeated = columns[key][1:][np.diff(columns[key]) == 0]
+    if len(repeated):
+        raise BadInput(f"{path} has {key} {repeated[0]:g} twice; keep one run in each file")
     accuracy = columns["test_acc"]
-    for value in accuracy[(accuracy < 0) | (accuracy > 100)]:
+    impossible = accuracy[(accuracy < 0) | (accuracy > 100)]
+    if len(impossible):
         raise BadInput(
-            f"{path} has the test accuracy {value:g}, which is no percentage; check its decimal marks"
+            f"{path} has the test accuracy {impossible[0]:g}, which is no percentage; check its decimal marks"
         )
     return columns

@@ -14,7 +14,8 @@ HEADER = "round,mode,up,down,summable,clients,steps\n"
 def encode(round: Round) -> str:
     """Consecutive ids become `first..last`, and steps that are all equal become one number."""
     order = round.clients.argsort()
-    ids, steps = round.clients[order].tolist(), round.steps[order].tolist()
+    ids = round.clients[order].tolist()
+    steps = round.steps[order].tolist()
     consecutive = len(ids) > 1 and ids[-1] - ids[0] == len(ids) - 1
     clients = f"{ids[0]}..{ids[-1]}" if consecutive else " ".join(map(str, ids))
     counts = " ".join(map(str, steps[:1] if len(set(steps)) == 1 else steps))

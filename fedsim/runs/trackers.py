@@ -13,6 +13,8 @@ from fedsim.settings.groups import TrackerSettings
 
 
 class _Tracker(Protocol):
+    """One service that gets each row of metrics."""
+
     def log(self, round: int, values: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
@@ -52,6 +54,8 @@ class Trackers:
 
 
 class _TensorBoard:
+    """Writes event files itself, since torch's `SummaryWriter` would bring torch into the parent."""
+
     def __init__(self, folder: Path, resumed_from: int) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -75,6 +79,8 @@ class _TensorBoard:
 
 
 class _WandB:
+    """One Weights & Biases run, which a resume continues."""
+
     def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         import wandb
 

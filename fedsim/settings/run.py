@@ -158,7 +158,9 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
 
 def check_combination(settings: RunSettings) -> None:
     """Refuse settings that are each fine but cannot go together."""
-    name, rounds, optimizer = settings.label, settings.rounds, settings.optimizer
+    name = settings.label
+    rounds = settings.rounds
+    optimizer = settings.optimizer
     with usercode.user_errors(name):
         algorithm = settings.algorithm
         if rounds.clients:

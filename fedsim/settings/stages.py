@@ -12,7 +12,7 @@ from fedsim.util.names import choose_with_number
 
 # Each kind with the default of its number; None where it takes none.
 COMPRESSORS = {"bf16": None, "quantize": 8, "topk": 0.01, "lowrank": 4}
-RULES = {"mean": None, "median": None, "trimmed": 0.2, "krum": 0.2, "geomedian": None}
+AGGREGATORS = {"mean": None, "median": None, "trimmed": 0.2, "krum": 0.2, "geomedian": None}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class StageSettings:
             require(kind != "quantize" or size in range(1, 17), "quantize:BITS takes 1 to 16 bits")
             require(kind != "topk" or 0 < size <= 1, "topk:FRACTION takes a fraction above 0, up to 1")
             require(kind != "lowrank" or (size >= 1 and size % 1 == 0), "lowrank:RANK takes 1, 2, 3, ...")
-        object.__setattr__(self, "aggregate", _spell("aggregation rule", self.aggregate, RULES))
+        object.__setattr__(self, "aggregate", _spell("aggregation rule", self.aggregate, AGGREGATORS))
         require(0 <= parse(self.aggregate)[1] < 0.5, "--aggregate takes a fraction from 0 to below 0.5")
         require(0 <= self.faulty <= 1, f"--faulty is a fraction from 0 to 1, not {self.faulty}")
         positive(self, "fault_scale", "dp_clip", "dp_epsilon", "dp_delta")

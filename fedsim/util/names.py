@@ -27,7 +27,8 @@ def choose_with_number(kind: str, typed: str, known: Mapping[str, float | None])
     """Split `name:number`. `known` has each name's default number, or None where it takes none."""
     name, _, number = typed.partition(":")
     name = choose(kind, name, known)
-    if (default := known[name]) is None:
+    default = known[name]
+    if default is None:
         require(not number, f"{kind} {name} takes no number")
         return name, None
     try:

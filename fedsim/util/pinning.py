@@ -51,6 +51,8 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
+    """Compiles a module from its pinned text."""
+
     def get_code(self, fullname: str) -> CodeType:
         # No cached bytecode either: Python takes it for current after a quick edit of the same length.
         return compile(read(Path(self.path).resolve()), self.path, "exec", dont_inherit=True)

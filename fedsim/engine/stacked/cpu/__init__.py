@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
     Lazy = Callable[[], Tensor]
 
+RUNTIME = f"{__name__}.loops"
+"""The module whose import sets Numba up. A fork server can do that once for all of its workers."""
+
 
 def is_enabled() -> bool:
     """With FEDSIM_NUMBA=0 a CPU runs torch's own kernels, as a GPU does."""

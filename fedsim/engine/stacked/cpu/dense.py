@@ -26,19 +26,26 @@ def add_product(target: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 @loop
 def _add_rows(low: int, high: int, target: Array, left: Array, right: Array, width: int) -> None:
-    count, depth = len(target) // width, len(right) // width
-    offsets, factors = np.empty(len(left), np.int64), np.empty(len(left), np.float32)
+    count = len(target) // width
+    depth = len(right) // width
+    offsets = np.empty(len(left), np.int64)
+    factors = np.empty(len(left), np.float32)
     ends = np.zeros(count + 1, np.int64)
     for row in range(count):
         end = ends[row]
         for other in range(depth):
-            offsets[end], factors[end] = other * width, left[row * depth + other]
+            offsets[end] = other * width
+            factors[end] = left[row * depth + other]
+            # A zero is overwritten by the next entry, since a branch here could not be predicted.
             end += factors[end] != 0
         ends[row + 1] = end
     for block in range(low * _SPAN, high * _SPAN, _BLOCK):
         for row in range(count):
-            start, end = ends[row], ends[row + 1]
-            for column in range(block, min(block + _BLOCK, high * _SPAN) if start < end else 0, _SPAN):
+            start = ends[row]
+            end = ends[row + 1]
+            if start == end:
+                continue
+            for column in range(block, min(block + _BLOCK, high * _SPAN), _SPAN):
                 at = row * width + column
                 if column + _SPAN <= width:
                     add_listed(

@@ -15,6 +15,8 @@ def dropout(values: Tensor, p: float) -> Tensor:
 
 
 class _Dropout(torch.autograd.Function):
+    """The backward pass makes the same mask again from the same keys."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, p: float, keys: tuple[int, int]) -> Tensor:
         # Places are counted in the order of memory, which the gradient must then share.

@@ -17,6 +17,8 @@ Vector = Any
 
 
 class _Lanes(types.Type):
+    """Numba's type for a vector of so many numbers."""
+
     def __init__(self, width: int) -> None:
         self.ir = ir.VectorType(ir.FloatType(), width)
         super().__init__(f"lanes{width}")
@@ -24,6 +26,8 @@ class _Lanes(types.Type):
 
 @register_model(_Lanes)
 class _Model(models.PrimitiveModel):
+    """Tells Numba that a vector is one LLVM value."""
+
     def __init__(self, manager: Any, lanes: _Lanes) -> None:
         super().__init__(manager, lanes, lanes.ir)
 
@@ -34,8 +38,9 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, lanes: _Lane
         raise TypeError(f"vectors lie in contiguous fp32 arrays, not in {kind}")
     array = context.make_array(kind)(context, builder, args[0])
     # NUMBA_BOUNDSCHECK=1 covers these as it does ordinary indexing.
-    for lane in (0, lanes.ir.count - 1) if context.enable_boundscheck else ():
-        cgutils.do_boundscheck(context, builder, builder.add(args[1], args[1].type(lane)), array.nitems)
+    if context.enable_boundscheck:
+        for lane in (0, lanes.ir.count - 1):
+            cgutils.do_boundscheck(context, builder, builder.add(args[1], args[1].type(lane)), array.nitems)
     return builder.bitcast(builder.gep(array.data, [args[1]]), lanes.ir.as_pointer())
 
 
@@ -69,7 +74,8 @@ def _filled(typing: Any, number: Any, width: Any) -> Any:
 @intrinsic
 def _if_larger(typing: Any, new: Any, old: Any, then: Any, otherwise: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        larger, is_nan = builder.fcmp_ordered(">", *args[:2]), builder.fcmp_unordered("uno", args[0], args[0])
+        larger = builder.fcmp_ordered(">", *args[:2])
+        is_nan = builder.fcmp_unordered("uno", args[0], args[0])
         return builder.select(builder.or_(larger, is_nan), *args[2:])
 
     return then(new, old, then, otherwise), emit

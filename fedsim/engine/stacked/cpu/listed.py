@@ -5,15 +5,17 @@ import numpy as np
 from fedsim.engine.stacked.cpu.lanes import filled, load, store
 from fedsim.engine.stacked.cpu.loops import Array, part
 
-PIECE, GROUP = 16, 5
-"""A row is read as pieces of so many numbers, and so many pieces at a time."""
-Group = tuple[int, ...]
+PIECE = 16
+"""A row is read as pieces of so many numbers."""
+GROUP = 5
+"""So many pieces are read at a time."""
+PieceOffsets = tuple[int, ...]
 """Where each piece of a group lies within a row."""
 SIDE_BY_SIDE = tuple(range(0, GROUP * PIECE, PIECE))
 
 
 @part
-def group_of(pieces: Array, first: int) -> Group:
+def group_of(pieces: Array, first: int) -> PieceOffsets:
     return pieces[first], pieces[first + 1], pieces[first + 2], pieces[first + 3], pieces[first + 4]
 
 
@@ -21,10 +23,10 @@ def group_of(pieces: Array, first: int) -> Group:
 def add_listed(
     target: Array,
     at: int,
-    into: Group,
+    into: PieceOffsets,
     source: Array,
     start: int,
-    out_of: Group,
+    out_of: PieceOffsets,
     offsets: Array,
     factors: Array,
     low: int,
@@ -33,7 +35,8 @@ def add_listed(
     """Add entries `low` to `high` of the list, each a row at its offset times its factor, to `target`."""
     a = b = c = d = e = filled(0, PIECE)
     for entry in range(np.uint64(low), np.uint64(high)):
-        where, factor = start + offsets[entry], factors[entry]
+        where = start + offsets[entry]
+        factor = factors[entry]
         a += load(source, where + out_of[0], PIECE) * factor
         b += load(source, where + out_of[1], PIECE) * factor
         c += load(source, where + out_of[2], PIECE) * factor

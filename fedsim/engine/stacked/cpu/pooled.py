@@ -41,19 +41,24 @@ class _Pooled(torch.autograd.Function):
         bias: Tensor | None,
         pad: tuple[int, int],
     ) -> Tensor:
-        (clients, batch, inputs, height, width), outputs = images.shape, kernel.shape[1]
-        ctx.frame = frame = Frame(height + 2 * pad[0], width + 2 * pad[1], inputs, *pad)
+        clients, batch, inputs, height, width = images.shape
+        outputs = kernel.shape[1]
+        frame = Frame(height + 2 * pad[0], width + 2 * pad[1], inputs, *pad)
         # The convolution's output, with spare channels to fill the last vector.
-        ctx.around = around = Frame(*output_size(images, kernel, pad), outputs + -outputs % _LANES)
+        around = Frame(*output_size(images, kernel, pad), outputs + -outputs % _LANES)
+        ctx.frame = frame
+        ctx.around = around
         shape = clients, batch, around.height // 2, around.width // 2, around.channels
         # A place, 0 to 3, is where in its block the maximum lies. As a float, it fits the same vectors.
-        values, places = (kernel.new_empty(shape) for _ in range(2))
+        places = kernel.new_empty(shape)
+        values = kernel.new_empty(shape)
         if whole is None:
             flat = frame.holding(images)
             taps = F.pad(kernel.permute(0, 3, 4, 2, 1), (0, -outputs % _LANES)).unflatten(4, (-1, _LANES))
             start = values.new_zeros(clients, around.channels)
             start[:, :outputs] = 0 if bias is None else bias
-            blocks, window = corners(frame, *shape[2:4], 2), (kernel.shape[3], kernel.shape[4] * inputs)
+            blocks = corners(frame, *shape[2:4], 2)
+            window = (kernel.shape[3], kernel.shape[4] * inputs)
             sizes = frame.size, frame.row, inputs, around.channels, batch
             taps = taps.movedim(4, 1).contiguous()
             _convolve(clients * batch, values, places, flat, taps, start, blocks, window, sizes)
@@ -67,13 +72,16 @@ class _Pooled(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         images, flat, kernel, places = ctx.saved_tensors
         for_whole, for_images, for_kernel, for_bias = ctx.needs_input_grad[:4]
-        frame, around, outputs = ctx.frame, ctx.around, kernel.shape[1]
+        frame = ctx.frame
+        around = ctx.around
+        outputs = kernel.shape[1]
         grad = grad.movedim(2, 4)
         grad = (F.pad(grad, (0, -outputs % _LANES)) if outputs % _LANES else grad).contiguous()
         if for_whole and np.count_nonzero(grad[0, 0].numpy()) > _MOSTLY * grad[0, 0].numel():
             whole = grad.new_empty(*grad.shape[:2], around.height, around.width, outputs)
             # An odd last row or column belongs to no block.
-            whole[:, :, -1], whole[:, :, :, -1] = 0, 0
+            whole[:, :, -1] = 0
+            whole[:, :, :, -1] = 0
             _unpool(len(grad) * grad.shape[1], grad, places, whole, *_blocks(around))
             return whole.movedim(4, 2), None, None, None, None
         found: list[Tensor | None] = [None] * 5
@@ -100,7 +108,8 @@ def _blocks(whole: Frame) -> tuple[Array, int, int, int]:
 @part
 def _keep_largest(values: Array, places: Array, at: int, four: tuple[Vector, ...]) -> None:
     """Of equals the first wins, as in torch."""
-    best, place = four[0], filled(0, _LANES)
+    best = four[0]
+    place = filled(0, _LANES)
     for other in range(1, 4):
         place = if_larger(four[other], best, filled(other, _LANES), place)
         best = if_larger(four[other], best, four[other], best)
@@ -145,7 +154,9 @@ def _unpool(
         for block in range(len(blocks)):
             for channel in range(0, step, _LANES):
                 at = (image * len(blocks) + block) * step + channel
-                rest, place, zero = load(grad, at, _LANES), load(places, at, _LANES), filled(0, _LANES)
+                rest = load(grad, at, _LANES)
+                place = load(places, at, _LANES)
+                zero = filled(0, _LANES)
                 for number, shift in enumerate((0, step, row, row + step)):
                     own = if_larger(place, filled(number, _LANES), zero, rest)
                     rest = if_larger(place, filled(number, _LANES), rest, zero)
@@ -176,14 +187,16 @@ def _convolve(
     sizes: tuple[int, int, int, int, int],
 ) -> None:
     """Eight channels of two blocks at a time: eight sums keep the multipliers busy, and fit the registers."""
-    (height, run), (size, row, step, outputs, batch) = window, sizes
+    height, run = window
+    size, row, step, outputs, batch = sizes
     for image in range(low, high):
         for channel in range(0, outputs, _LANES):
             own = image // batch * outputs + channel
             start = load(bias, own, _LANES)
             for block in range(0, len(blocks), 2):
                 other = min(block + 1, len(blocks) - 1)
-                here, there = image * size + blocks[block], image * size + blocks[other]
+                here = image * size + blocks[block]
+                there = image * size + blocks[other]
                 first = second = start, start, start, start
                 for y in range(height):
                     for x in range(run):

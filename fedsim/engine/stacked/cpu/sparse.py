@@ -71,7 +71,8 @@ def _add_windows(
     pieces: Array,
     outputs: int,
 ) -> None:
-    offsets, factors = np.empty(_BAND, np.int64), np.empty(_BAND, np.float32)
+    offsets = np.empty(_BAND, np.int64)
+    factors = np.empty(_BAND, np.float32)
     for image in range(len(images) // size):
         for band in range(0, len(blocks), _BAND):
             for channel in range(low, high):
@@ -80,9 +81,12 @@ def _add_windows(
                     at = np.uint64((image * len(blocks) + block) * channels + channel)
                     # Written before it is known to count, since a branch here could not be predicted.
                     offset = blocks[np.uint64(block)] + shifts[np.uint8(places[at])]
-                    offsets[count], factors[count] = offset, grad[at]
+                    offsets[count] = offset
+                    factors[count] = grad[at]
                     count += np.uint64(grad[at] != 0)
-                for first in range(0, len(pieces) if count else 0, GROUP):
+                if count == 0:
+                    continue
+                for first in range(0, len(pieces), GROUP):
                     row = ((image // batch * outputs + channel) * len(pieces) + first) * PIECE
                     window = group_of(pieces, first)
                     add_listed(
@@ -108,8 +112,10 @@ def _add_kernels(
 ) -> None:
     # A list for each place of a block, of the channels that have their maximum there.
     # At an odd distance, the lists do not push each other out of the cache.
-    room, ends = outputs | 1, np.empty(4 * _BAND, np.int64)
-    offsets, factors = np.empty(len(ends) * room, np.int64), np.empty(len(ends) * room, np.float32)
+    room = outputs | 1
+    ends = np.empty(4 * _BAND, np.int64)
+    offsets = np.empty(len(ends) * room, np.int64)
+    factors = np.empty(len(ends) * room, np.float32)
     for image in range(low, high):
         for band in range(0, len(blocks), _BAND):
             lists = 4 * min(len(blocks) - band, _BAND)
@@ -120,14 +126,16 @@ def _add_kernels(
                     at = np.uint64((image * len(blocks) + band + block) * channels + channel)
                     chosen = np.uint64(4 * block + np.uint8(places[at]))
                     end = np.uint64(ends[chosen])
-                    offsets[end], factors[end] = channel * GROUP * PIECE, grad[at]
+                    offsets[end] = channel * GROUP * PIECE
+                    factors[end] = grad[at]
                     ends[chosen] += grad[at] != 0
             for first in range(0, len(pieces), GROUP):
                 rows = (image // batch * len(pieces) + first) * outputs * PIECE
                 window = group_of(pieces, first)
                 for place in range(lists):
                     corner = image * size + blocks[band + place // 4] + shifts[place % 4]
-                    start, end = place * room, ends[place]
+                    start = place * room
+                    end = ends[place]
                     add_listed(
                         total, corner, window, kernels, rows, SIDE_BY_SIDE, offsets, factors, start, end
                     )

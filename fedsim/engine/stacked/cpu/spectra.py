@@ -29,8 +29,10 @@ def _along_one_side(matrix: np.ndarray) -> np.ndarray:
 
 OF_KERNEL = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)
 """[36, 9] a kernel's spectrum, as one product."""
-_OF_INPUT, _OF_OUTPUT = _along_one_side(np.linalg.inv(_evaluation(6)).T), _along_one_side(_evaluation(4))
-_TO_INPUT, _TO_OUTPUT = _along_one_side(_OF_INPUT.T), _along_one_side(_OF_OUTPUT.T)
+_OF_INPUT = _along_one_side(np.linalg.inv(_evaluation(6)).T)
+_OF_OUTPUT = _along_one_side(_evaluation(4))
+_TO_INPUT = _along_one_side(_OF_INPUT.T)
+_TO_OUTPUT = _along_one_side(_OF_OUTPUT.T)
 
 
 @part
@@ -75,7 +77,8 @@ def _locate(number: int, tiles: int, grid: Grid) -> Any:
     """A tile's first pixel and its spectrum, and which of its rows and columns lie in the image."""
     height, width, clients, channels, down, across, top, left = grid
     tile, client = divmod(number, clients)
-    y, x = tile // across % down * 4 - top, tile % across * 4 - left
+    y = tile // across % down * 4 - top
+    x = tile % across * 4 - left
     pixel = (((tile // (down * across) * height + y) * width + x) * clients + client) * channels
     return pixel, (client * tiles + tile) * channels, (max(-y, 0), height - y), (max(-x, 0), width - x)
 
@@ -83,8 +86,11 @@ def _locate(number: int, tiles: int, grid: Grid) -> Any:
 @part
 def _analyse(matrix: Array, low: int, high: int, images: Array, spectra: Array, grid: Grid) -> None:
     _, width, clients, channels, down, across, _, _ = grid
-    side, gap, step = matrix.shape[1], len(spectra) // 36, clients * channels
-    square, half = np.zeros(36 * LANES, np.float32), np.zeros(36 * LANES, np.float32)
+    side = matrix.shape[1]
+    gap = len(spectra) // 36
+    step = clients * channels
+    square = np.zeros(36 * LANES, np.float32)
+    half = np.zeros(36 * LANES, np.float32)
     for number in range(low * down * across * clients, high * down * across * clients):
         pixel, spectrum, rows, columns = _locate(number, gap // step, grid)
         for channel in range(0, channels, LANES):
@@ -104,8 +110,11 @@ def _synthesise(
 ) -> None:
     """Tiles of four are written, with the bias. Tiles of six overlap, and are added."""
     _, width, clients, channels, down, across, _, _ = grid
-    side, gap, step = len(matrix), len(spectra) // 36, clients * channels
-    square, half = np.zeros(36 * LANES, np.float32), np.zeros(36 * LANES, np.float32)
+    side = len(matrix)
+    gap = len(spectra) // 36
+    step = clients * channels
+    square = np.zeros(36 * LANES, np.float32)
+    half = np.zeros(36 * LANES, np.float32)
     for number in range(low * down * across * clients, high * down * across * clients):
         pixel, spectrum, rows, columns = _locate(number, gap // step, grid)
         for channel in range(0, channels, LANES):

@@ -29,7 +29,8 @@ def pays(images: Tensor, kernel: Tensor, padding: tuple[int, int]) -> bool:
 def conv3x3(images: Tensor, kernel: Tensor, bias: Tensor | None, padding: tuple[int, int]) -> Tensor:
     """[client, batch, in, height, width] and [client, out, in, 3, 3], at stride 1."""
     size = output_size(images, kernel, padding)
-    images, kernel = images.permute(1, 3, 4, 0, 2), kernel.permute(3, 4, 0, 1, 2)
+    images = images.permute(1, 3, 4, 0, 2)
+    kernel = kernel.permute(3, 4, 0, 1, 2)
     return _Convolution.apply(images, kernel, bias, padding, size).permute(3, 0, 4, 1, 2)
 
 
@@ -45,18 +46,22 @@ class _Convolution(torch.autograd.Function):
         pad: tuple[int, int],
         size: tuple[int, int],
     ) -> Tensor:
-        batch, (clients, outputs, inputs) = len(images), kernel.shape[2:]
+        batch = len(images)
+        clients, outputs, inputs = kernel.shape[2:]
         down, across = (-(-side // 4) for side in size)
         result = images.new_empty(batch, *size, clients, outputs)
-        ctx.grids = (*images.shape[1:], down, across, *pad), (*result.shape[1:], down, across, 0, 0)
-        ctx.shape, ctx.tiles = images.shape, down * across
+        ctx.input_grid = (*images.shape[1:], down, across, *pad)
+        ctx.output_grid = (*result.shape[1:], down, across, 0, 0)
+        ctx.shape = images.shape
+        ctx.tiles = down * across
         ctx.parts = min(batch, max(1, batch * ctx.tiles // _TILES))
         kernels = (_OF_KERNEL @ kernel.reshape(9, -1)).view(36 * clients, outputs, inputs)
-        start, saved = images.new_zeros(clients, outputs) if bias is None else bias.contiguous(), []
+        start = images.new_zeros(clients, outputs) if bias is None else bias.contiguous()
+        saved = []
         for part, into in zip(images.tensor_split(ctx.parts), result.tensor_split(ctx.parts), strict=True):
             spectrum = images.new_empty(36 * clients, len(part) * ctx.tiles, inputs)
-            spectra.of_inputs(len(part), part.contiguous(), spectrum, ctx.grids[0])
-            spectra.to_outputs(len(part), into, torch.bmm(spectrum, kernels.mT), ctx.grids[1], start)
+            spectra.of_inputs(len(part), part.contiguous(), spectrum, ctx.input_grid)
+            spectra.to_outputs(len(part), into, torch.bmm(spectrum, kernels.mT), ctx.output_grid, start)
             if ctx.needs_input_grad[1]:
                 saved.append(spectrum)
         ctx.save_for_backward(kernels, *saved)
@@ -67,18 +72,20 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 5
-        (kernels, *saved), (clients, outputs) = ctx.saved_tensors, grad.shape[3:]
+        kernels, *saved = ctx.saved_tensors
+        clients, outputs = grad.shape[3:]
         for_images, for_kernel, for_bias = ctx.needs_input_grad[:3]
-        images, total = grad.new_empty(ctx.shape), torch.empty_like(kernels)
+        images = grad.new_empty(ctx.shape)
+        total = torch.empty_like(kernels)
         pieces = zip(grad.tensor_split(ctx.parts), images.tensor_split(ctx.parts), strict=True)
         for number, (part, into) in enumerate(pieces):
             spectrum = grad.new_empty(36 * clients, len(part) * ctx.tiles, outputs)
-            spectra.of_output_gradient(len(part), part.contiguous(), spectrum, ctx.grids[1])
+            spectra.of_output_gradient(len(part), part.contiguous(), spectrum, ctx.output_grid)
             if for_kernel:
-                total.baddbmm_(spectrum.mT, saved[number], beta=min(number, 1))
+                total.baddbmm_(spectrum.mT, saved[number], beta=0 if number == 0 else 1)
             if for_images:
                 spectra.add_to_input_gradient(
-                    len(part), into.zero_(), torch.bmm(spectrum, kernels), ctx.grids[0]
+                    len(part), into.zero_(), torch.bmm(spectrum, kernels), ctx.input_grid
                 )
         return (
             images if for_images else None,
