@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsim.errors import BadInput, RunFailed
-from fedsim.launch.launch import Outcome, launch
+from fedsim.launch.launch import RunOutcome, launch
 from fedsim.process import environment
 from fedsim.runs.run import Run
 
@@ -21,7 +21,7 @@ def run(**settings: Any) -> Run:
     Bad input raises `BadInput`, and a worker's failure `RunFailed`. A run that diverges is a result:
     it is returned, with `status` "diverged".
     """
-    outcome = start(settings, only_run=False)
+    outcome = start(settings)
     if outcome.status == "failed":
         raise RunFailed(outcome.message)
     if outcome.status == "interrupted":
@@ -31,11 +31,11 @@ def run(**settings: Any) -> Run:
     return Run(outcome.folder)
 
 
-def start(given: Mapping[str, Any], only_run: bool = True) -> Outcome:
+def start(given: Mapping[str, Any]) -> RunOutcome:
     """Start workers, or be one of those that torchrun or srun has started."""
     # A lone process under torchrun is an ordinary start: its workers get a group of their own.
     if "RANK" not in os.environ or _world_size() < 2:
-        return launch(given, only_run=only_run)
+        return launch(given)
     # Before torch is imported.
     environment.set_defaults()
     from fedsim.launch.torchrun import join

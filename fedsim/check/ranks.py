@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -63,22 +62,19 @@ class Ranks:
     def _answers(self) -> list[Any]:
         answers: dict[int, Any] = {}
         deadline = time.monotonic() + _PATIENCE
-        while len(answers) < self.size:
-            waiting = [rank for rank in range(self.size) if rank not in answers]
+        waiting = dict(enumerate(self._ranks))
+        while waiting:
             if time.monotonic() > deadline:
-                raise RunFailed(f"rank {waiting[0]} gave no answer in {_PATIENCE:.0f} seconds")
-            ready = wait([self._ranks[rank].pipe for rank in waiting], timeout=1)
-            for rank in waiting:
-                child = self._ranks[rank]
-                if child.pipe not in ready:
-                    continue
-                match child.receive():
+                raise RunFailed(f"rank {min(waiting)} gave no answer in {_PATIENCE:.0f} seconds")
+            for rank, message in children.next_messages(waiting, patience=1).items():
+                match message:
                     case None:
-                        raise RunFailed(f"rank {rank} {child.cause_of_death()}")
-                    case children.Result(error):
+                        raise RunFailed(f"rank {rank} {waiting[rank].cause_of_death()}")
+                    case children.Returned(error):
                         raise RunFailed(f"rank {rank} failed: {error}")
                     case bytes(answer):
                         answers[rank] = pickle.loads(answer)
+                        del waiting[rank]
         return [answers[rank] for rank in range(self.size)]
 
 

@@ -56,7 +56,7 @@ class Doctor:
             if build is None:
                 return
             gpus = self._check_gpus(self._count_gpus(build))
-            # A run's decisions go over Gloo whatever its back end, so nothing can train without it.
+            # Workers take their decisions over Gloo whatever their back end, so no group works without it.
             on_cpus = Route("gloo", ["cpu"] * _CPU_WORKERS)
             if self._check_gloo(on_cpus):
                 on_gpus = self._find_gpu_route(gpus) if gpus else None
@@ -149,6 +149,8 @@ class Doctor:
         if not self._check_gloo(gloo):
             return None
         way_out = "Run with --backend gloo. NCCL_DEBUG=INFO makes NCCL say more here, for a bug report."
+        if gpus == 1:
+            way_out = f"A run on this GPU alone needs no NCCL. Over several machines: {way_out}"
         self._report(Finding("note", "NCCL does not work here, and Gloo does", [], way_out))
         return gloo
 
@@ -177,14 +179,19 @@ class Doctor:
     ) -> bool:
         """Returns whether the engine may be at fault, so that another is worth trying."""
         is_retry = route.on_gpus and engine == "plain"
-        label = f"training over {route}" + (" with --engine plain" if is_retry else "")
+        # A lone worker forms no process group.
+        is_alone = len(route.devices) == 1
+        label = "training on 1 GPU" if is_alone else f"training over {route}"
+        if is_retry:
+            label += " with --engine plain"
         placement = {"backend": route.backend, "workers": len(route.devices), "engine": engine}
         try:
             found = exercise.train(engine, device="cuda" if route.on_gpus else "cpu", **placement)
             error = exercise.error(found, expected)
         except RunFailed as failure:
             other = "--backend gloo" if route.backend == "nccl" else "--workers 1"
-            self._report(_training_failure(label, failure, f"Try {other}. {_REPORT_IT}"))
+            way_out = _REPORT_IT if is_alone else f"Try {other}. {_REPORT_IT}"
+            self._report(_training_failure(label, failure, way_out))
             return not isinstance(failure, training.Hung)
 
         gap = f"the weights differ by {error:.1e} of their change, and the limit is {training.MOST_ERROR}"

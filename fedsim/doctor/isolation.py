@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from fedsim.launch.launch import scratch_folder
-from fedsim.process.children import Child, Result
+from fedsim.process.children import Child, Returned, next_messages
 
 Announce: TypeAlias = Callable[[str], None]
 Probe: TypeAlias = Callable[[Announce, Path], Any]
@@ -94,24 +93,23 @@ def ask(probes: Sequence[Probe], seconds: float, as_group: bool = False) -> list
 
 
 def _listen(children: list[Child], answers: list[Answer], as_group: bool) -> None:
-    running = {child.pipe: (child, answer) for child, answer in zip(children, answers, strict=True)}
+    running = dict(enumerate(children))
     while running:
-        ready = wait(list(running))
-        for pipe in [pipe for pipe in running if pipe in ready]:
-            child, answer = running[pipe]
-            match child.receive():
+        for index, message in next_messages(running).items():
+            answer = answers[index]
+            match message:
                 case None:
-                    answer.error = f"the process {child.cause_of_death()}"
+                    answer.error = f"the process {children[index].cause_of_death()}"
                 case str(stage):
                     answer.stage = stage
-                case Result((value, error)):
+                case Returned((value, error)):
                     answer.value = value
                     answer.error = error
                     answer.finished = error is None
             if answer.error and as_group:
                 return
             if answer.error or answer.finished:
-                del running[pipe]
+                del running[index]
 
 
 def _run(probe: Probe, log: Path, heartbeat: object, send: Announce) -> tuple[Any, str | None]:

@@ -4,7 +4,6 @@ from pathlib import Path
 from shlex import quote
 
 from fedsim.process import events
-from fedsim.process.spec import WorkerSpec
 from fedsim.settings.run import RunSettings
 
 _DOCTOR = "`fedsim doctor` tests whether this machine's workers can reach each other."
@@ -21,16 +20,19 @@ def can_resume(ended: events.Ended, has_saved_rounds: bool) -> bool:
     return has_saved_rounds or ended.trouble != "code"
 
 
-def on_collectives(ended: events.Ended, backend: str) -> list[str]:
+def on_collectives(ended: events.Ended, backend: str | None) -> list[str]:
+    """`backend` is None for a lone worker, which makes no collective."""
     if backend == "nccl":
         # NCCL holds up the GPU and not the host, which then freezes at whatever next reads from the GPU.
         return [_DOCTOR, _NCCL] if ended.trouble in ("collective", "freeze") else []
     return [_DOCTOR] if ended.trouble == "collective" else []
 
 
-def message(ended: events.Ended, spec: WorkerSpec, folder: Path, resumable: bool) -> str:
+def message(
+    ended: events.Ended, settings: RunSettings, backend: str | None, folder: Path, resumable: bool
+) -> str:
     """Why the run ended, and the ways out."""
-    command = _resume_command(spec.experiment.settings, folder)
+    command = _resume_command(settings, folder)
     if ended.status == "done":
         return ""
     if ended.status == "diverged":
@@ -39,7 +41,7 @@ def message(ended: events.Ended, spec: WorkerSpec, folder: Path, resumable: bool
     if ended.status == "interrupted":
         when = f" after round {ended.round}" if ended.round else ""
         return f"interrupted{when}. Go on with: {command}"
-    lines = [ended.cause, *on_collectives(ended, spec.preflight.placement.backend)]
+    lines = [ended.cause, *on_collectives(ended, backend)]
     if ended.details:
         lines.append(f"The traceback is in {folder / 'error.txt'}.")
     if resumable:

@@ -16,10 +16,11 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
     experiment = spec.experiment
     values = experiment.settings.flat()
     work = _count(values["tau"], "step") if "tau" in values else _count(values["local_epochs"], "local epoch")
+    model = f"{Path(values['model']).name} ({spec.preflight.weights:,} weights)"
+    data = f"{Path(values['dataset']).name}, {values['partition']}"
     lines = [
         *_placement(spec, started),
-        f"{Path(values['model']).name} ({spec.preflight.weights:,} weights) "
-        f"on {Path(values['dataset']).name}, {values['partition']}; {_count(experiment.plan.rounds, 'round')} of {work}",
+        f"{model} on {data}; {_count(experiment.plan.rounds, 'round')} of {work}",
         f"  {_samples(experiment)}",
         f"  {_classes(experiment)}",
         f"  {_optimizer(experiment)}",
@@ -32,9 +33,11 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
 
 def _placement(spec: WorkerSpec, started: events.Started) -> list[str]:
     workers = started.workers
+    # A lone worker forms no process group.
+    backend = f" over {spec.preflight.placement.backend}" if len(workers) > 1 else ""
     lines = [
         f"{spec.experiment.settings.label}: {_count(spec.experiment.plan.clients, 'client')} "
-        f"on {_count(len(workers), 'worker')} over {spec.preflight.placement.backend}; "
+        f"on {_count(len(workers), 'worker')}{backend}; "
         f"{started.engine} engine, {started.precision}"
     ]
     several_hosts = len({worker["host"] for worker in workers}) > 1

@@ -3,12 +3,13 @@
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedsim.engine.stacked import cpu
 from fedsim.errors import BadInput
 from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
@@ -25,7 +26,7 @@ WHOLE_MACHINE = Share()
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """How a run ended."""
 
     folder: Path
@@ -36,17 +37,11 @@ class Outcome:
 
 
 def launch(
-    given: Mapping[str, Any],
-    share: Share = WHOLE_MACHINE,
-    stop: threading.Event | None = None,
-    only_run: bool = False,
-) -> Outcome:
-    """Run to the end. Bad input raises `BadInput`. Without a `stop` event, signals stop the run.
-
-    `only_run` says that this process will start no other, so nothing need be loaded for later ones.
-    """
+    given: Mapping[str, Any], share: Share = WHOLE_MACHINE, stop: threading.Event | None = None
+) -> RunOutcome:
+    """Run to the end. Bad input raises `BadInput`. Without a `stop` event, signals stop the run."""
     request = read_request(given)
-    children.warm_up(cpu_loops=not only_run or _may_use_cpu_loops(request.settings))
+    warm_up_for([request.settings])
     with scratch_folder() as scratch:
         # There is no work to keep yet, but the scratch folder must still go.
         with handling_signals(signal.default_int_handler) if stop is None else nullcontext():
@@ -57,7 +52,8 @@ def launch(
             spec = WorkerSpec(
                 experiment, preflight, folder.path.absolute(), bool(request.resumed), folder.claim.ticket
             )
-            with closing(Reporter(spec, folder)) as reporter:
+            workers = len(preflight.placement.devices)
+            with closing(Reporter(spec, folder, workers)) as reporter:
                 try:
                     ended = supervise.run_workers(spec, scratch, stop, reporter.show)
                 except KeyboardInterrupt:
@@ -67,12 +63,18 @@ def launch(
                 except OSError as error:
                     ended = events.Ended("failed", cause=f"cannot go on with {folder.path}: {error}")
                 status, message = reporter.finish(ended)
-                return Outcome(reporter.path, status, message)
+                return RunOutcome(reporter.path, status, message)
 
 
-def _may_use_cpu_loops(settings: RunSettings) -> bool:
+def warm_up_for(runs: Iterable[RunSettings]) -> None:
+    """Start the fork server, with Numba only if one of these runs may use it."""
+    modules = [cpu.RUNTIME] if any(map(_may_use_numba, runs)) else []
+    children.warm_up(*modules)
+
+
+def _may_use_numba(settings: RunSettings) -> bool:
     """A guess, made without torch. A wrong one costs only the time of an import."""
-    if settings.engine.engine == "plain" or settings.placement.device == "cuda":
+    if not cpu.is_enabled() or settings.engine.engine == "plain" or settings.placement.device == "cuda":
         return False
     return settings.placement.device == "cpu" or not machine.seems_to_have_gpus()
 

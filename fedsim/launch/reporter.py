@@ -16,10 +16,12 @@ from fedsim.runs.trackers import Trackers
 class Reporter:
     """Records and shows a run. It takes over the claim on `folder`, until `close`."""
 
-    def __init__(self, spec: WorkerSpec, folder: RunFolder) -> None:
+    def __init__(self, spec: WorkerSpec, folder: RunFolder, workers: int) -> None:
+        """`workers` counts those on all machines."""
         self.path = folder.path
         """Where the folder was last seen."""
         self._spec = spec
+        self._backend = spec.preflight.placement.backend if workers > 1 else None
         self._folder = folder
         self._display = None if spec.experiment.settings.output.quiet else Display(spec, folder.path)
         self._trackers: Trackers | None = None
@@ -56,7 +58,8 @@ class Reporter:
             raise BadInput(ended.cause)
         if self._display:
             self._display.show(ended)
-        return status, advice.message(ended, self._spec, self.path, resumable)
+        settings = self._spec.experiment.settings
+        return status, advice.message(ended, settings, self._backend, self.path, resumable)
 
     def close(self) -> None:
         try:

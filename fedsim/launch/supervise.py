@@ -1,11 +1,10 @@
-"""The parent's side of a run: start the trial and the workers, relay their events, and end them."""
+"""The parent's side of a run: start the preflight and the workers, relay their events, and end them."""
 
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from fedsim.errors import BadInput, RunFailed
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import Share
 from fedsim.process import events
-from fedsim.process.children import Alive, Child, Result
+from fedsim.process.children import Alive, Child, Returned, next_messages
 from fedsim.process.heartbeat import INTERVAL, Heartbeat, Watchdog
 from fedsim.process.spec import Preflight, WorkerSpec
 
@@ -24,13 +23,13 @@ _GRACE = 3.0
 def wait_for_preflight(
     experiment: Experiment, share: Share, scratch: Path, stop: threading.Event
 ) -> Preflight:
-    child = Child(partial(_trial, experiment, share), scratch)
+    child = Child(partial(_preflight, experiment, share), scratch)
     watchdog = Watchdog(1, experiment.settings.placement.timeout)
     try:
         while True:
             if child.pipe.poll(INTERVAL):
                 message = child.receive()
-                if isinstance(message, Result):
+                if isinstance(message, Returned):
                     break
                 if message is None:
                     raise RunFailed(f"the process that tries the model out {child.cause_of_death()}")
@@ -61,7 +60,7 @@ def _relay(
     workers: list[Child], watchdog: Watchdog, stop: threading.Event, show: Callable[[events.Event], None]
 ) -> events.Ended:
     """Returns at the first real failure, or when every worker has ended."""
-    running = {worker.pipe: rank for rank, worker in enumerate(workers)}
+    running = dict(enumerate(workers))
     endings: dict[int, events.Ended] = {}
     deadline = float("inf")
     asked = False
@@ -72,18 +71,18 @@ def _relay(
             for worker in workers:
                 worker.ask_to_stop()
             show(events.Note("Stopping and saving; a second Ctrl-C does not wait for that"))
-        ready = wait(list(running), INTERVAL)
-        for pipe, rank in [(pipe, rank) for pipe, rank in running.items() if pipe in ready]:
-            match workers[rank].receive():
+        for rank, message in next_messages(running, INTERVAL).items():
+            match message:
                 case None:
                     return events.Ended("failed", cause=f"worker {rank} {workers[rank].cause_of_death()}")
                 case Alive(liveness):
                     watchdog.hear(rank, liveness)
-                case Result(ended) if ended.status in ("failed", "refused"):
+                case Returned(ended) if ended.status in ("failed", "refused"):
                     return ended
-                case Result(ended):
+                case Returned(ended):
                     endings[rank] = ended
-                    watchdog.leave(running.pop(pipe))
+                    del running[rank]
+                    watchdog.leave(rank)
                     if ended.status == "lost":
                         deadline = min(deadline, time.monotonic() + _GRACE)
                 case event:
@@ -95,8 +94,8 @@ def _relay(
     return lost[0] if lost else endings[0]
 
 
-# The two tasks below import in the child, which has torch already.
-def _trial(experiment: Experiment, share: Share, heartbeat: Heartbeat, send: Any) -> Preflight | BadInput:
+# The two functions below import in the child, which has torch already.
+def _preflight(experiment: Experiment, share: Share, heartbeat: Heartbeat, send: Any) -> Preflight | BadInput:
     import torch
 
     from fedsim.startup.preflight import run_preflight

@@ -20,7 +20,7 @@ from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
 from fedsim.launch import hosts
 from fedsim.launch.guard import TorchrunWatchdog, leave
-from fedsim.launch.launch import Outcome, scratch_folder
+from fedsim.launch.launch import RunOutcome, scratch_folder
 from fedsim.launch.reporter import Reporter
 from fedsim.launch.request import Request, read_request
 from fedsim.process.heartbeat import Heartbeat, handling_signals
@@ -38,7 +38,7 @@ _MEETING = timedelta(seconds=300)
 _RUNS = itertools.count()
 
 
-def join(given: Mapping[str, Any]) -> Outcome:
+def join(given: Mapping[str, Any]) -> RunOutcome:
     """Be one rank of the group that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe."""
     meeting = _Meeting()
     try:
@@ -96,7 +96,7 @@ class _Meeting:
         leave(self.store, self.rank, self.size)
 
 
-def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) -> Outcome:
+def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) -> RunOutcome:
     rank = meeting.rank
     size = meeting.size
     folders: list[Path] = []
@@ -126,7 +126,7 @@ def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) ->
     def claim() -> Path:
         folder = request.claim(specs[0].experiment, specs[0].preflight)
         specs[0] = replace(specs[0], ticket=folder.claim.ticket)
-        watchdog.reporter = stack.enter_context(closing(Reporter(specs[0], folder)))
+        watchdog.reporter = stack.enter_context(closing(Reporter(specs[0], folder, size)))
         # The watchdog must be gone before its reporter is.
         stack.callback(watchdog.retire)
         return folder.path
@@ -147,7 +147,7 @@ def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) ->
     status, message = watchdog.conclude(ended)
     if status != "failed":
         dist.destroy_process_group()
-    return Outcome(reporter.path if reporter else path, status, message)
+    return RunOutcome(reporter.path if reporter else path, status, message)
 
 
 def _prepare(request: Request, own: Mapping[str, Any], workers_here: int, scratch: Path) -> WorkerSpec:

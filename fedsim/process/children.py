@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
@@ -28,28 +28,33 @@ from fedsim.process import environment
 from fedsim.process.heartbeat import INTERVAL, Heartbeat, Liveness, stop_signals
 from fedsim.util import usercode
 
-Task = Callable[[Heartbeat, Callable[[Any], None]], Any]
-"""Runs in the child, with its heartbeat and a way to send events. Its result is the child's last word."""
+ChildWork = Callable[[Heartbeat, Callable[[Any], None]], Any]
+"""Runs in the child, with its heartbeat and a way to send events. Its result is the child's last message."""
 
+PRELOADED = ["torch", "fedsim.worker.main"]
+"""What the fork server always imports."""
 _CONTEXT = multiprocessing.get_context("forkserver")
 _STARTING = threading.Lock()
 
 
 class Alive(NamedTuple):
+    """What a child sends several times a second."""
+
     liveness: Liveness
 
 
-class Result(NamedTuple):
+class Returned(NamedTuple):
+    """A child's last message: what its work has returned."""
+
     value: Any
 
 
-def warm_up(*more: str, cpu_loops: bool = True) -> None:
+def warm_up(*more: str) -> None:
     """Start the server if need be. It imports torch and `more` modules while the caller goes on.
 
-    Without `cpu_loops` it leaves Numba out, and a child that needs it after all imports it for itself.
+    A process has one server, so its first call decides. A child imports for itself whatever is missing.
     """
-    loops = ["fedsim.engine.stacked.cpu.loops"] if cpu_loops else []
-    _CONTEXT.set_forkserver_preload(["torch", "fedsim.worker.main", *loops, *more])
+    _CONTEXT.set_forkserver_preload([*PRELOADED, *more])
     # Ctrl-C, a hang-up and a scheduler's SIGTERM reach every process. The tracker and the server inherit
     # this mask and outlast them, and so does each child until it is ready to stop in good order.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
@@ -79,6 +84,8 @@ def _surroundings_of_server() -> Iterator[None]:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Sends every module by its name."""
+
     def reducer_override(self, obj: Any) -> Any:
         # Cloudpickle knows only plain modules, and `torch.backends.cudnn` is of a class of its own.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
@@ -87,13 +94,13 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class Child:
-    """The parent's handle on a process that runs one task. `pipe` carries its messages."""
+    """The parent's handle on a process that does one piece of work. `pipe` carries its messages."""
 
-    def __init__(self, task: Task, scratch: Path) -> None:
+    def __init__(self, work: ChildWork, scratch: Path) -> None:
         # By value, so that classes from a notebook or a script arrive without running that script again.
         with usercode.user_errors("the algorithm, model or data function cannot be sent to a worker"):
             packed = io.BytesIO()
-            _Pickler(packed).dump(task)
+            _Pickler(packed).dump(work)
         self.pipe, theirs = _CONTEXT.Pipe()
         arguments = theirs, packed.getvalue(), dict(os.environ), scratch
         self._process = _CONTEXT.Process(target=_live, args=arguments, name="fedsim")
@@ -142,7 +149,13 @@ class Child:
             return self._process.exitcode
 
 
-def _live(pipe: Connection, task: bytes, variables: dict[str, str], scratch: Path) -> None:
+def next_messages(children: Mapping[int, Child], patience: float | None = None) -> dict[int, Any]:
+    """Wait, and return a message from each child that has one. A child that is gone gives None."""
+    ready = wait([child.pipe for child in children.values()], patience)
+    return {key: child.receive() for key, child in children.items() if child.pipe in ready}
+
+
+def _live(pipe: Connection, work: bytes, variables: dict[str, str], scratch: Path) -> None:
     heartbeat = Heartbeat()
     sending = threading.Lock()
     leaving = threading.Lock()
@@ -172,13 +185,13 @@ def _live(pipe: Connection, task: bytes, variables: dict[str, str], scratch: Pat
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
     try:
-        result = cloudpickle.loads(task)(heartbeat, send)
+        result = cloudpickle.loads(work)(heartbeat, send)
     except BaseException:
-        # The task may have failed because the listener is removing its files, and that should finish.
+        # The work may have failed because the listener is removing its files, and that should finish.
         with leaving:
             raise
     with suppress(OSError):
         sys.stdout.flush()
-    send(Result(result))
+    send(Returned(result))
     # Leaving now would break the others' collectives, whose errors would hide the real one.
     listener.join()

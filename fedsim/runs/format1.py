@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.runs.metrics import CLIENT_FIGURES, PERSONAL_NAMES, Metrics
 from fedsim.util.names import normalise_name
-from fedsim.runs.metrics import PERSONAL_NAMES, Metrics
 
 # How a pickle spells a short string that starts with "own/": the key of a client's personal layers.
 _PERSONAL_KEY = re.compile(rb"X.\x00\x00\x00own/", re.DOTALL)
@@ -29,8 +29,8 @@ def corrected(metrics: Metrics, folder: Path, config: Mapping[str, Any]) -> Metr
                 metrics[personal_name] = metrics[name]
                 metrics[name] = np.full(len(metrics[name]), np.nan)
     if config.get("partition") == "natural" and _lacks_test_ids(str(config.get("dataset"))):
-        metrics.pop("client_acc", None)
-        metrics.pop("client_acc_worst", None)
+        for name in CLIENT_FIGURES:
+            metrics.pop(name, None)
     return metrics
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from fedsim.runs.metrics import PERSONAL_NAMES
+from fedsim.runs.metrics import CLIENT_FIGURES, PERSONAL_NAMES
 
 SCORE_UNIT = 2**20
 """In fixed point, a total depends neither on the order of clients nor on where a run was resumed."""
@@ -25,8 +25,11 @@ class History:
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def restore(cls, saved: dict[str, Any], has_personal: bool) -> Self:
-        return cls(**(saved if "scores" in saved else _from_format_1(saved, has_personal)))
+    def restore(cls, saved: dict[str, Any], has_personal: bool, lacks_test_ids: bool = False) -> Self:
+        """`lacks_test_ids` says that the clients are the data's own, and that no test sample names one."""
+        if "scores" in saved:
+            return cls(**saved)
+        return cls(**_from_format_1(saved, has_personal, lacks_test_ids))
 
     @property
     def logged(self) -> dict[str, Any]:
@@ -40,18 +43,26 @@ class History:
     def mean_scores(self) -> dict[str, float | None]:
         """Since the last row. They are None if every client dropped out."""
         samples = self.samples - self.logged["samples"]
-        return {name: total / SCORE_UNIT / samples if samples else None for name, total in self.scores.items()}
+        return {
+            name: total / SCORE_UNIT / samples if samples else None for name, total in self.scores.items()
+        }
 
     def add_row(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
         self.scores = {}
 
 
-def _from_format_1(saved: dict[str, Any], has_personal: bool) -> dict[str, Any]:
+def _from_format_1(saved: dict[str, Any], has_personal: bool, lacks_test_ids: bool) -> dict[str, Any]:
     history = {key: value for key, value in saved.items() if key not in ("loss", "right", "averaged")}
     history["scores"] = {"loss": saved["loss"], "acc": 100 * SCORE_UNIT * saved["right"]}
     if has_personal:
         history["rows"] = [_name_personal_figures(row) for row in saved["rows"]]
+    if lacks_test_ids:
+        # Format 1 estimated these from each client's mix of classes, which says nothing of natural clients.
+        history["rows"] = [
+            {name: value for name, value in row.items() if name not in CLIENT_FIGURES}
+            for row in history["rows"]
+        ]
     return history
 
 

@@ -22,6 +22,7 @@ PERSONAL_NAMES = {
     "val_acc": "personal_val_acc",
 }
 """Each score of the global model, and the column that has the same score of the clients' own models."""
+CLIENT_FIGURES = ("client_acc", "client_acc_worst")
 
 _OWN = {normalise_name(name): name for name in COLUMNS + EXTRAS}
 _AUTHORS = {name: name for name in ("epoch", "itr", "bt(s)", "avg:loss", "avg:prec@1", "val")}

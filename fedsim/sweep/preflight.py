@@ -8,8 +8,8 @@ from fedsim.errors import BadInput, RunFailed
 from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
 from fedsim.launch import supervise
-from fedsim.launch.launch import scratch_folder
-from fedsim.process import children, machine
+from fedsim.launch.launch import scratch_folder, warm_up_for
+from fedsim.process import machine
 from fedsim.process.spec import Preflight
 from fedsim.sweep.grid import Point
 
@@ -17,8 +17,8 @@ _NEVER_REFUSED = ("seed", "dp_seed", "lr")
 
 
 def try_all(points: list[Point]) -> list[Preflight]:
-    """Put the runs through the trial that precedes each. One stands for all of its seeds and rates."""
-    children.warm_up()
+    """Put the runs through their preflight. One stands for all of its seeds and rates."""
+    warm_up_for(point.settings for point in points)
     kinds: dict[frozenset[tuple[str, object]], Point] = {}
     for point in points:
         kind = frozenset(item for item in point.settings.flat().items() if item[0] not in _NEVER_REFUSED)

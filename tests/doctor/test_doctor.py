@@ -247,7 +247,9 @@ def test_the_doctor_passes_working_gpus():
     status, output = examine("--timeout", PATIENCE)
     assert status == 0, output
     assert f"ok GPU {torch.cuda.device_count() - 1}:" in output
-    assert "ok training over NCCL" in output
+    count = torch.cuda.device_count()
+    assert f"ok NCCL on {count} GPU" in output
+    assert ("ok training over NCCL" if count > 1 else "ok training on 1 GPU") in output
     assert "ok CUDA graphs" in output
 
 
@@ -256,9 +258,9 @@ def test_the_doctor_passes_working_gpus():
 @pytest.mark.parametrize(
     ("fault", "gpus", "seconds", "expected"),
     [
-        ("hang", 1, 20, ["NCCL on 1 GPU: hangs while", "--backend gloo", "ok training over Gloo on 1 GPU"]),
+        ("hang", 1, 20, ["NCCL on 1 GPU: hangs while", "--backend gloo", "ok training on 1 GPU"]),
         ("sum", 2, PATIENCE, ["the sum is wrong", "--backend gloo", "ok training over Gloo on 2 GPUs"]),
-        ("replay", 1, PATIENCE, ["ok training over NCCL on 1 GPU", "FAILED CUDA graphs"]),
+        ("replay", 1, PATIENCE, ["ok training on 1 GPU", "FAILED CUDA graphs"]),
         ("driver", 1, PATIENCE, ["the driver is too old", "ok training over Gloo on 2 CPU workers"]),
     ],
 )

@@ -35,7 +35,7 @@ import fedsim
 from fedsim.cli import sweep
 from fedsim.cli.main import main
 from fedsim.experiment.placement import Share
-from fedsim.launch.launch import Outcome
+from fedsim.launch.launch import RunOutcome
 from fedsim.process.heartbeat import STOP_SIGNALS
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.run import Run
@@ -351,7 +351,7 @@ def test_every_stop_signal_reaches_the_run_under_way_and_starts_no_other(number,
     def signalled_launch(given, share, stop):
         signal.pthread_kill(threading.main_thread().ident, number)
         assert stop.wait(PATIENCE)
-        return Outcome(given["out"], "interrupted", "")
+        return RunOutcome(given["out"], "interrupted", "")
 
     monkeypatch.setattr(pool, "launch", signalled_launch)
     monkeypatch.setattr(preflight, "try_all", lambda points: [])
