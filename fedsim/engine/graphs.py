@@ -3,8 +3,10 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from functools import cache
 
 import torch
+from torch import Tensor
 
 from fedsim.engine.replay_check import check_replay
 from fedsim.util.seeding import host_random_state
@@ -28,6 +30,10 @@ class Eager:
         work()
         return False
 
+    def for_trial(self) -> "Eager":
+        """Another with the same rules, which starts without graphs and prints nothing."""
+        return Eager()
+
 
 class Graphs(Eager):
     """Owns a worker's graphs. Their work must use only tensors that stay where they are.
@@ -36,13 +42,25 @@ class Graphs(Eager):
     undoing, and it is captured after the second. The third is replayed and compared with an eager run.
     """
 
-    def __init__(self, note: Callable[[str], None], weights: Mapping[str, slice], eager: set[str]) -> None:
-        """`weights` are the columns of each of the model's tensors. The `eager` kinds are never captured."""
+    def __init__(
+        self,
+        note: Callable[[str], None],
+        weights: Mapping[str, slice],
+        eager: set[str],
+        model_tensors: Callable[[], list[Tensor]] = list,
+    ) -> None:
+        """`weights` are the columns of each of the model's tensors. The `eager` kinds are never captured.
+
+        `model_tensors` gives all that the model holds at the moment, and a step may therefore read.
+        """
         self._note = note
         self._weights = weights
         self._eager = set(eager)
         self._usable = True
-        self._stream = torch.cuda.Stream()
+        self._model_tensors = model_tensors
+        self._kept_alive: list[Tensor] = []
+        """A model may replace a tensor that it has cached, such as a mask, while a graph still reads it."""
+        self._stream = _capture_stream(torch.cuda.current_device())
         # Graphs run one after another and leave nothing alive in the pool, so they can share it.
         self._pool = torch.cuda.graph_pool_handle()
         self._warm: set[Key] = set()
@@ -51,6 +69,10 @@ class Graphs(Eager):
 
     def replays(self, kind: str) -> bool:
         return self._usable and kind not in self._eager
+
+    def for_trial(self) -> "Graphs":
+        """Let it die before this one captures: a graph's end frees cuBLAS's scratch for its whole stream."""
+        return Graphs(lambda text: None, self._weights, self._eager, self._model_tensors)
 
     def run(self, key: Key, work: Work, written: Callable[[], Rows]) -> bool:
         if key in self._trusted:
@@ -103,6 +125,8 @@ class Graphs(Eager):
         return None
 
     def _capture(self, key: Key, work: Work) -> None:
+        if key[0] == "step":
+            self._kept_alive += self._model_tensors()
         graph = torch.cuda.CUDAGraph()
         device = torch.cuda.current_device()
         generator = torch.cuda.default_generators[device]
@@ -138,3 +162,9 @@ class Graphs(Eager):
         self._unchecked.clear()
         self._trusted.clear()
         self._note(f"Steps run without CUDA graphs: {reason}")
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for the process. Torch has a small pool of streams, and would in time hand out NCCL's."""
+    return torch.cuda.Stream(device)

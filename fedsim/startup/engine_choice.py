@@ -6,10 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedsim.engine.checks.engines import faithful_plain, why_not_tuned
-from fedsim.engine.checks.precision import has_bf16, why_blurred, why_not_bf16
-from fedsim.engine.checks.reference import Reference, StepShape
-from fedsim.engine.engines import Engine, Plain, Tuned
+from fedsim.engine.checks.precision import has_bf16, why_blurred
+from fedsim.engine.engines import Engine, Tuned
 from fedsim.engine.facts import ModelFacts
 from fedsim.errors import require
 from fedsim.exchange.collectives import Group
@@ -17,62 +15,51 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.process.spec import WorkerSpec
 from fedsim.runs.folder import RunFolder
 from fedsim.startup.build import Problem
+from fedsim.startup.checks import Checks
+from fedsim.startup.verdicts import Verdicts
 
-SMALL_BATCH = StepShape(size=4, steps=2)
-_SEVERAL_STEPS_BYTES = {"cpu": 2**25, "cuda": 2**29}
-"""A batch with more activations than this is never in a wave, and is slow: it is tried only once."""
 _INPUTS_TO_ROUND = 2**20
 
 Note = Callable[[str], None]
 
 
-def choose_engine(spec: WorkerSpec, problem: Problem, group: Group, note: Note) -> Engine:
+def choose_engine(
+    spec: WorkerSpec, problem: Problem, group: Group, note: Note, verdicts: Verdicts | None = None
+) -> Engine:
     """All workers get the same one. Raises `BadInput` if none trains the model as PyTorch does."""
     _note_how_it_is_called(problem, note)
-    return _Choice(spec, problem, group, note).engine()
+    checks = Checks(spec.experiment, problem, spec.preflight.model_facts, verdicts or Verdicts())
+    return _Choice(spec, problem, checks, group, note).engine()
 
 
-def refuse_early(experiment: Experiment, problem: Problem, facts: ModelFacts, trains_here: bool) -> None:
+def refuse_early(
+    experiment: Experiment, problem: Problem, facts: ModelFacts, verdicts: Verdicts, trains_here: bool
+) -> None:
     """The quick part of the workers' checks, on the CPU, before a run has a folder."""
-    reference = Reference(problem.layout, problem.feed.spread, problem.task)
-    batches = [batch for batch in batches_to_try(experiment, problem, facts) if batch.steps > 1]
-    plain = Plain(problem.layout, bf16=False, channels_last=facts.channels_last)
-    if problem.is_users_model:
-        plain = faithful_plain(reference, batches, facts.channels_last)
+    checks = Checks(experiment, problem, facts, verdicts, quick=True)
+    plain = checks.plain() if problem.is_users_model else None
     if not trains_here:
         return  # A GPU has other kernels, which its worker tries.
     if experiment.settings.engine.engine == "tuned":
-        _require_tuned(why_not_tuned(reference, batches))
-    if experiment.settings.engine.precision == "bf16" and problem.is_users_model:
-        _require_bf16(why_not_bf16(plain, reference, batches[-1], forced=True))
+        _require_tuned(checks.why_not_stacked(Tuned))
+    if experiment.settings.engine.precision == "bf16" and plain:
+        _require_bf16(checks.why_not_bf16(plain))
 
 
-def batches_to_try(experiment: Experiment, problem: Problem, facts: ModelFacts) -> list[StepShape]:
-    """The run's shortest batch and its longest. The test suite has tried the built-in models on those."""
-    if not problem.is_users_model:
-        return [SMALL_BATCH]
-    plan = experiment.plan
-    last = plan.sizes % plan.batch if plan.settings.local_epochs else plan.batch
-    sizes = np.maximum(np.r_[plan.batch, last[last > 0]], facts.smallest_batch)
-    room = _SEVERAL_STEPS_BYTES[problem.layout.device.type]
-    batches = [
-        StepShape(size, steps=3 if size * facts.sample_bytes <= room else 1)
-        for size in sorted({int(sizes.min()), int(sizes.max())})
-    ]
-    return batches if batches[0].steps > 1 else [SMALL_BATCH, *batches]
+def anyones(group: Group, reason: str | None) -> str | None:
+    """The first worker's reason that has one."""
+    return next(filter(None, group.all_gather(reason)), None)
 
 
 class _Choice:
     """The engine is chosen in fp32, and the precision on that engine. So bf16 never costs the engine."""
 
-    def __init__(self, spec: WorkerSpec, problem: Problem, group: Group, note: Note) -> None:
+    def __init__(self, spec: WorkerSpec, problem: Problem, checks: Checks, group: Group, note: Note) -> None:
         self._experiment = spec.experiment
-        self._facts = spec.preflight.model_facts
         self._problem = problem
+        self._checks = checks
         self._group = group
         self._note = note
-        self._reference = Reference(problem.layout, problem.feed.spread, problem.task)
-        self._batches = batches_to_try(spec.experiment, problem, self._facts)
         reads = spec.resume and group.rank == 0
         self._earlier = group.all_gather(RunFolder(spec.folder).read_info() if reads else {})[0]
         """What a run that is being resumed has recorded."""
@@ -85,7 +72,7 @@ class _Choice:
         wanted = self._experiment.settings.engine.engine
         if wanted == "plain" or (wanted == "auto" and self._earlier.get("engine") == "plain"):
             return None
-        reason = self._anyones(why_not_tuned(self._reference, self._batches))
+        reason = anyones(self._group, self._checks.why_not_stacked(Tuned))
         if reason is None:
             return Tuned(self._problem.layout, bf16=False)
         if wanted == "tuned":
@@ -94,25 +81,21 @@ class _Choice:
         return None
 
     def _plain(self) -> Engine:
-        engine = faithful_plain(self._reference, self._batches, self._facts.channels_last)
+        engine = self._checks.plain()
         return replace(engine, channels_last=all(self._group.all_gather(engine.channels_last)))
 
     def _uses_bf16(self, engine: Engine) -> bool:
         wanted, layout = self._experiment.settings.engine.precision, self._problem.layout
         if wanted == "fp32" or layout.dtype != torch.float32:
             return False
-        # It takes several samples to see whether they can be told apart.
-        batch = max(self._batches[-1], SMALL_BATCH, key=lambda batch: batch.size)
         if wanted == "bf16":
-            _require_bf16(self._anyones(why_not_bf16(engine, self._reference, batch, forced=True)))
+            _require_bf16(anyones(self._group, self._checks.why_not_bf16(engine)))
             return True
         if self._earlier.get("precision") == "fp32" or not all(
             self._group.all_gather(has_bf16(layout.device))
         ):
             return False
-        reason = self._anyones(
-            self._why_inputs_blur() or why_not_bf16(engine, self._reference, batch, forced=False)
-        )
+        reason = anyones(self._group, self._why_inputs_blur() or self._checks.why_not_bf16(engine))
         if reason:
             self._note(f"This run computes in fp32, not bf16: {reason}")
         return reason is None
@@ -123,9 +106,6 @@ class _Choice:
             return None  # Pixels have no more bits than bf16.
         count = np.clip(_INPUTS_TO_ROUND // np.prod(dataset.input_shape), 16, 2048)
         return why_blurred(self._problem.feed.spread(min(int(count), len(dataset.train))))
-
-    def _anyones(self, reason: str | None) -> str | None:
-        return next(filter(None, self._group.all_gather(reason)), None)
 
 
 def _require_tuned(why_not: str | None) -> None:

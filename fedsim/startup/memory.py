@@ -41,6 +41,10 @@ class GpuRoom:
         return min(_GPU_WAVE, self.total // 8)
 
     @property
+    def wave_peak(self) -> int:
+        return _WAVE_PEAK * self.wave
+
+    @property
     def evaluation(self) -> int:
         return min(GB, self.total // 16)
 
@@ -88,20 +92,27 @@ class Footprint:
         return int((trained + plan.cohort_size) * self.state.schema.kept_bytes)
 
     def wave(self, workers: int, room: GpuRoom | None) -> int:
-        """The most clients that one worker trains at once."""
+        """How many clients one worker trains at once, where nothing is timed."""
+        is_large = room is not None and self.client >= _GPU_CLIENT
+        if is_large and not self.experiment.settings.engine.wave:
+            return 1
+        return self.largest_wave(workers, room)
+
+    def largest_wave(self, workers: int, room: GpuRoom | None) -> int:
         settings = self.experiment.settings.engine
         plan = self.experiment.plan
         if settings.deterministic:
             return 1
-        if room is None:
-            fits = _CPU_WAVE // self.client
-        else:
-            fits = room.wave // self.client if self.client < _GPU_CLIENT else 1
+        fits = (room.wave if room else _CPU_WAVE) // self.client
         return max(1, min(settings.wave or fits, math.ceil(plan.cohort_size / workers)))
 
-    def store_fits(self, workers: int, wave: int, room: GpuRoom) -> bool:
+    def store_fits(self, workers: int, way: str, wave: int, room: GpuRoom) -> bool:
         """Whether what clients keep can lie on the GPU, and still leave a margin for its libraries."""
-        left = room.free - _WAVE_PEAK * wave * self.client - room.evaluation
+        peak = _WAVE_PEAK * wave * self.client
+        if way in ("patches", "streams"):
+            # The estimate leaves out patches and each stream's scratch. Their trial stayed below this.
+            peak = max(peak, room.wave_peak)
+        left = room.free - peak - room.evaluation
         return self.stored / workers < 0.75 * left
 
     def check(self, placement: Placement) -> None:

@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from fedsim.process.spec import Preflight
 from fedsim.startup.build import build_problem, build_state
 from fedsim.startup.engine_choice import refuse_early
 from fedsim.startup.memory import Footprint
+from fedsim.startup.verdicts import CachedVerdicts
 from fedsim.util import usercode
 
 
@@ -33,15 +35,17 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
 
     problem = build_problem(experiment, torch.device("cpu"))
     state = build_state(experiment, problem.layout)
+    verdicts = CachedVerdicts(experiment, problem)
+    samples = problem.feed.spread(probe.SAMPLES)
     with usercode.user_errors(f"the model fails on a batch of shape {[3, *experiment.dataset.input_shape]}"):
-        facts = probe.find_facts(problem.layout, problem.task, problem.feed.spread(probe.SAMPLES))
+        facts = verdicts.model_facts(partial(probe.find_facts, problem.layout, problem.task, samples))
     require(
         not (settings.stages.dp_clip and facts.changes_buffers),
         "what this model changes as it runs, such as BatchNorm's running statistics, would leave each client "
         "without privacy noise; use a model without any, such as cnn-gn, resnet18-gn or cnn2",
     )
     Footprint(experiment, state, facts).check(placement)
-    refuse_early(experiment, problem, facts, trains_here=placement.devices[0] == "cpu")
+    refuse_early(experiment, problem, facts, verdicts, trains_here=placement.devices[0] == "cpu")
     privacy = None
     if settings.stages.dp_clip:
         logged = [number for number in range(1, plan.rounds + 1) if experiment.is_logged(number)]

@@ -1,10 +1,11 @@
 """Which of a worker's work may be replayed as CUDA graphs."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
-from fedsim.adapter.snapshot import Snapshot
+from fedsim.adapter.snapshot import Snapshot, places_of
 from fedsim.engine.graphs import Eager, Graphs
 from fedsim.settings.run import RunSettings
 from fedsim.startup.build import AlgorithmState
@@ -33,8 +34,23 @@ def make_graphs(
     elif not facts.is_steady("correct"):
         eager.add("step")
         note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
+    if any(map(_drops_out_in_cudnn, layout.module.modules())):
+        eager.add("step")
+        note("Steps run without CUDA graphs: a recurrent layer has dropout, which a graph cannot reseed")
     weights = {slot.names[0]: slot.span for slot in layout.slots["weights"]}
-    return Graphs(note, weights, eager)
+    return Graphs(note, weights, eager, partial(_tensors_of, layout.module))
+
+
+def _drops_out_in_cudnn(module: nn.Module) -> bool:
+    """cuDNN has its own random state, which torch frees and makes anew on the host after each seeding."""
+    scripted_from = getattr(module, "original_name", None)
+    is_recurrent = isinstance(module, nn.RNNBase) or scripted_from in ("RNN", "LSTM", "GRU")
+    return is_recurrent and bool(module.dropout)
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    values = (place.get() for place in places_of(module).values())
+    return [value.detach() for value in values if isinstance(value, Tensor)]
 
 
 def _keeps_python_state(hooks: Hooks) -> bool:

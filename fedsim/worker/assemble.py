@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fedsim.engine.engines import Engine, Tuned
+from fedsim.engine.engines import Engine
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.trainer import Trainer
 from fedsim.errors import require
@@ -21,9 +21,9 @@ from fedsim.orders import order_of
 from fedsim.process.spec import WorkerSpec
 from fedsim.startup import tuning
 from fedsim.startup.build import AlgorithmState, Problem, build_problem, build_state
-from fedsim.startup.engine_choice import choose_engine
 from fedsim.startup.memory import Footprint, evaluation_batch, gpu_room
 from fedsim.startup.replaying import make_graphs
+from fedsim.startup.way_choice import Choice, choose_way
 from fedsim.state.store import ClientStore, ResidentStore
 from fedsim.state.wave import WaveShape
 from fedsim.util.tensors import upload
@@ -47,6 +47,8 @@ class Assembled(NamedTuple):
     engine: Engine
     identity: Checkpoint
     """What each checkpoint records, so that a resume is assembled in the same way."""
+    facts: dict[str, Any]
+    """For run.json."""
 
 
 def assemble(
@@ -70,11 +72,12 @@ def assemble(
         "put back the file that they come from, or seed the generator that draws them",
     )
 
-    engine = choose_engine(spec, problem, group, note)
+    graphs = make_graphs(settings, layout, state, note)
+    choice = choose_way(spec, problem, state, graphs, group, earlier, note)
+    engine = choice.engine
     layout.drop_own_weights(server.model)
     _mislabel_faulty_clients(experiment, problem)
-    store = _make_store(spec, problem, state, engine, control, earlier.get("waves", []))
-    graphs = make_graphs(settings, layout, state, note)
+    store = _make_store(spec, problem, state, choice, control)
     facts = spec.preflight.model_facts
     optimizer = RowOptimizer(settings.optimizer)
     clients = HostedClients(
@@ -105,17 +108,12 @@ def assemble(
 
     batch = evaluation_batch(facts, gpu_room(spec.preflight.placement, device))
     evaluator = Evaluator(experiment, engine, problem.task, facts, batch, store, reducer, control.heartbeat)
-    identity = {"constants": constants, "waves": group.all_gather(store.shape.clients)}
-    return Assembled(federation, evaluator, engine, identity)
+    identity = {"constants": constants} | choice.identity(group.size)
+    return Assembled(federation, evaluator, engine, identity, choice.facts)
 
 
 def _make_store(
-    spec: WorkerSpec,
-    problem: Problem,
-    state: AlgorithmState,
-    engine: Engine,
-    control: Control,
-    earlier_waves: list[int],
+    spec: WorkerSpec, problem: Problem, state: AlgorithmState, choice: Choice, control: Control
 ) -> ClientStore:
     experiment = spec.experiment
     plan = experiment.plan
@@ -124,14 +122,11 @@ def _make_store(
     facts = spec.preflight.model_facts
     footprint = Footprint(experiment, state, facts)
     room = gpu_room(spec.preflight.placement, layout.device)
-    wave = footprint.wave(group.size, room) if isinstance(engine, Tuned) else 1
-    if len(earlier_waves) == group.size and not experiment.settings.engine.wave:
-        # A larger card would allow larger waves, which round differently.
-        wave = min(wave, earlier_waves[group.rank])
+    wave = choice.wave
     width = max(footprint.batch, facts.smallest_batch)
     shape = WaveShape(wave, int(plan.steps.max()), width, len(problem.task.scores))
 
-    fits = room is None or footprint.store_fits(group.size, wave, room)
+    fits = room is None or footprint.store_fits(group.size, choice.way, wave, room)
     hosted = int((assign_workers(plan.samples, group.size) == group.rank).sum())
     waves = count_waves(hosted, wave)
     same_waves_always = plan.participation == 1 and state.schema.kept

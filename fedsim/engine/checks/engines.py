@@ -6,30 +6,33 @@ from contextlib import contextmanager, nullcontext
 
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from fedsim.adapter.snapshot import undone
+from fedsim.adapter.snapshot import Snapshot, undone
 from fedsim.engine.checks.compare import FP32, first_difference
 from fedsim.engine.checks.reference import Reference, Result, Step, StepShape, repeat
 from fedsim.engine.engines import Engine, Plain, Tuned
+from fedsim.engine.streams import SideBySide
 from fedsim.errors import BadInput
 from fedsim.state.layout import Layout
 
 
 def side_by_side(engine: Engine, steps: list[Step]) -> list[tuple[Result, Result]]:
-    """The engine's result and ordinary PyTorch's for each step. The tuned engine takes them in pairs."""
-    wave = 2 if isinstance(engine, Tuned) else 1
+    """The engine's result and ordinary PyTorch's for each step. An engine with waves takes them in pairs."""
+    wave = 1 if engine.name == "plain" or steps[-1].is_random else 2
     found = [
         result for low in range(0, len(steps), wave) for result in repeat(engine, steps[low : low + wave])
     ]
     return [(result, step.result) for result, step in zip(found, steps, strict=True)]
 
 
-def why_not_tuned(reference: Reference, batches: Sequence[StepShape]) -> str | None:
-    """None if the tuned engine serves this model. One that fails in ordinary PyTorch is `BadInput`."""
+def why_not_tuned(
+    reference: Reference, batches: Sequence[StepShape], kind: type[Tuned] = Tuned
+) -> str | None:
+    """None if this stacked engine serves the model. One that fails in ordinary PyTorch is `BadInput`."""
     layout = reference.layout
     for slot in layout.slots["weights"]:
         if slot.get()._backward_hooks:
             return f"{slot.names[0]} has a gradient hook"
-    engine = Tuned(layout, bf16=False)
+    engine = kind(layout, bf16=False)
     for batch in batches:
         steps = reference.steps(batch)
         # Clients in a wave would share such numbers, and a CUDA graph would repeat those of the host.
@@ -76,6 +79,28 @@ def faithful_plain(reference: Reference, batches: Sequence[StepShape], channels_
         f"fedsim cannot train this model as PyTorch would: {reason}. The model must depend only on its "
         "input, weights and buffers, and `train()` and `eval()` must not copy or change its weights"
     )
+
+
+def why_not_side_by_side(
+    engine: SideBySide, reference: Reference, batches: Sequence[StepShape]
+) -> str | None:
+    """None if clients may take their ordinary steps at the same time, on the one module."""
+    module = engine.layout.module
+    for batch in batches:
+        steps = reference.steps(batch)
+        before = Snapshot(module)
+        try:
+            pairs = side_by_side(engine, steps)
+            # Clients in turn can share scratch, such as a cached mask. Side by side they would race for it.
+            scratch = before.differences(Snapshot(module))
+        except Exception as error:
+            return f"it fails ({first_line(error)})"
+        finally:
+            before.restore()
+        reason = f"it writes to {scratch[0]}, which clients share" if scratch else _difference(pairs, batch)
+        if reason:
+            return reason
+    return None
 
 
 def first_line(error: Exception) -> str:

@@ -45,6 +45,8 @@ class Step:
     targets: Tensor
     task: Task
     result: Result
+    is_random: bool
+    """The model draws numbers outside dropout layers, so only a wave's first client would get the same."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ class Reference:
                     nudge([slot.get() for slot in self.layout.slots["weights"]], number)
                 own = inputs[:, number].contiguous()
                 targets = self._task.made_up_targets(batch.size, number).to(inputs.device)
-                steps.append(Step(self.layout.read(), own, targets, self._task, self._step(own, targets)))
+                start = self.layout.read()
+                result = self._step(own, targets)
+                steps.append(Step(start, own, targets, self._task, result, self.is_random))
         return steps
 
     def _step(self, inputs: Tensor, targets: Tensor) -> Result:

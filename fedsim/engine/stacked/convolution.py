@@ -1,4 +1,4 @@
-"""The rules for convolution and pooling. Shapes and the device choose the kernel, never a timing."""
+"""The rules for convolution and pooling. The engine, the shapes and the device choose the kernel."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.engine.stacked import cpu
+from fedsim.engine.stacked import cpu, patches
 from fedsim.engine.stacked.tensor import (
     Operand,
     Pending,
@@ -47,6 +47,8 @@ def _conv2d(
     height, width = kernel.shape[3:]
     if padding == "same" and height % 2 == width % 2 == 1 and _pair(dilation) == (1, 1):
         padding = height // 2, width // 2
+    if patches.serves(kernel) and groups == 1 and not isinstance(padding, str):
+        return Stacked(patches.conv2d(images, kernel, offset, _pair(stride), _pair(padding), _pair(dilation)))
     stock = partial(_grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
     simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
     if not simple or not cpu.serves(kernel):
