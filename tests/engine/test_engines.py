@@ -7,6 +7,7 @@ import pytest
 import running
 import torch
 from rig import Rig, images
+from small_convnet import small_net
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,23 +24,21 @@ from fedsim.settings import algorithms
 from fedsim.settings.groups import OptimizerSettings
 
 
-def small_net(shape, classes):
-    return nn.Sequential(
-        *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, bias=False), nn.Tanh()),
-        *(nn.BatchNorm2d(6), nn.Flatten(), nn.LazyLinear(classes)),
-    )
-
-
 @pytest.mark.parametrize("model", MODELS)
-def test_tuned_equals_plain_for_every_model(tmp_path, cpu_kernels, model):
+def test_tuned_equals_plain_for_every_model(tmp_path, monkeypatch, model):
     large = model.startswith(("res", "vgg", "wrn"))
     # One step of a deep net: over several, ReLUs that flip by rounding part any two runs.
     data = images(tmp_path, 8 if model == "wrn28-10" else 16, (4, 3)) if large else None
     rig = Rig(tmp_path, data, model=model, algo="fedprox")
     with NoDropout():
-        tuned, plain = rig.train(Tuned, rig.experiment.plan.clients), rig.train(Plain, 1)
-    rig.assert_close(tuned, plain, 3e-2 if large else 1e-3)
-    torch.testing.assert_close(tuned["scores"], plain["scores"], rtol=1e-4, atol=0)
+        plain = rig.train(Plain, 1)
+    # Not the `cpu_kernels` fixture, which would build each large model twice.
+    for numba in "10":
+        monkeypatch.setenv("FEDSIM_NUMBA", numba)
+        with NoDropout():
+            tuned = rig.train(Tuned, rig.experiment.plan.clients)
+        rig.assert_close(tuned, plain, 3e-2 if large else 1e-3)
+        torch.testing.assert_close(tuned["scores"], plain["scores"], rtol=1e-4, atol=0)
 
 
 def tied(shape, classes):

@@ -27,6 +27,11 @@ def images(folder, side=16, sizes=(9, 6, 2)):
     return {"dataset": str(folder / "images.npz"), "partition": "natural", "augment": True}
 
 
+def length(rows):
+    """The Euclidean norm. On a CPU `norm` comes out too low for long fp32 rows, and `sum` does not."""
+    return rows.square().sum().sqrt()
+
+
 class Rig:
     """Clients of unequal size, outside any worker."""
 
@@ -90,5 +95,5 @@ class Rig:
 
     def assert_close(self, found, expected, tolerance):
         for key, rows in expected.items():
-            moved = (rows - self.state.schema.everything.get(key, 0)).double().norm()
-            assert (found[key] - rows).double().norm() <= tolerance * moved, key
+            moved = length(rows - self.state.schema.everything.get(key, 0))
+            assert length(found[key] - rows) <= tolerance * moved, key

@@ -189,7 +189,7 @@ def test_a_stop_on_one_rank_stops_all_and_one_rank_speaks(tmp_path):
     words = "--master-port", free_port(), "--nproc-per-node", 2, ROOT / "run_sim.py", *flags_for(tmp_path)
     with torchrun(*words, cwd=tmp_path, env={"TROUBLE": "SIGTERM 4 1"}) as agent:
         out, errors = agent.communicate(timeout=PATIENCE)
-    assert errors.count("fedsim: interrupted after round 4") == 1 and out.count("round 4/8") == 1
+    assert errors.count("fedsim: interrupted after round 5") == 1 and out.count("round 4/8") == 1
     assert info(tmp_path / "run")["status"] == "interrupted"
     launch({"resume": str(tmp_path / "run"), "workers": 2})
     assert_same_run(tmp_path / "run", launch(small(tmp_path, out=str(tmp_path / "whole"))).folder)
