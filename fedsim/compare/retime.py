@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim.compare.records import Record
 from fedsim.errors import BadInput, require
-from fedsim.network.clock import Clock, Exchange
+from fedsim.network.clock import Clock, TimedExchange
 from fedsim.network.settings import NetworkSettings
 from fedsim.runs import trace
 
@@ -43,7 +43,7 @@ def retime(records: list[Record], changes: Mapping[str, Any], notes: list[str]) 
     notes += problems
 
 
-def replay(record: Record, timeline: list[Exchange] | None = None) -> Iterator[float]:
+def replay(record: Record, timeline: list[TimedExchange] | None = None) -> Iterator[float]:
     """The simulated seconds at the end of each round."""
     settings = _settings(record)
     text = _trace(record)

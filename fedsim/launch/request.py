@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shlex import quote
 from typing import Any
 
+from fedsim.data.dataset import is_same_data
 from fedsim.data.settings import DATASETS
 from fedsim.errors import BadInput, require
 from fedsim.experiment.experiment import Experiment
@@ -140,7 +141,7 @@ def _check_same_maths(settings: RunSettings, stored: Values, given: Values, fold
 
 def _check_resumable(folder: RunFolder, info: dict[str, Any], experiment: Experiment) -> None:
     require(
-        info.get("data") == experiment.dataset.fingerprint,
+        is_same_data(experiment.dataset.identity, info),
         f"--dataset {experiment.settings.flat()['dataset']} does not hold the samples that this run began on",
     )
     require(
@@ -169,7 +170,7 @@ def _facts(experiment: Experiment, preflight: Preflight) -> dict[str, Any]:
         "status": "running",
         "error": None,
         "rounds": experiment.plan.rounds,
-        "data": experiment.dataset.fingerprint,
+        **experiment.dataset.identity,
         "versions": preflight.versions,
         "hardware": preflight.hardware,
         "backend": preflight.placement.backend,

@@ -121,7 +121,7 @@ def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) ->
 
     def prepare() -> tuple[str, str]:
         specs.append(_prepare(request, given if rank else {}, len(sharers), scratch))
-        return specs[0].experiment.dataset.fingerprint, specs[0].preflight.placement.backend
+        return str(specs[0].experiment.dataset.identity), specs[0].preflight.placement.backend
 
     def claim() -> Path:
         folder = request.claim(specs[0].experiment, specs[0].preflight)

@@ -32,7 +32,7 @@ class Round:
     """Whether messages can be added up in transit. If not, a ring must pass each one all the way round."""
 
 
-class Exchange(NamedTuple):
+class TimedExchange(NamedTuple):
     """When some clients computed, and when their messages then travelled."""
 
     clients: np.ndarray
@@ -62,7 +62,7 @@ class Clock:
         self._arrival = 0.0
         """When the latest mean reaches the clients."""
 
-    def advance(self, round: Round, timeline: list[Exchange] | None = None) -> None:
+    def advance(self, round: Round, timeline: list[TimedExchange] | None = None) -> None:
         """Add one round, and append its exchanges to `timeline` if one is given."""
         if not len(round.clients):
             return
@@ -85,13 +85,15 @@ class Clock:
             self.seconds = max(float(finish.max()), self._arrival)
             self._arrival = self.seconds + transfer
             if timeline is not None:
-                timeline.append(Exchange(clients, start, finish, self.seconds, self._arrival))
+                timeline.append(TimedExchange(clients, start, finish, self.seconds, self._arrival))
             return
         now = self._arrival
         for row, slowest in zip(busy, busy.max(axis=1).tolist(), strict=True):
             sent = now + slowest
             if timeline is not None:
-                timeline.append(Exchange(clients, np.full(len(row), now), now + row, sent, sent + transfer))
+                timeline.append(
+                    TimedExchange(clients, np.full(len(row), now), now + row, sent, sent + transfer)
+                )
             now = sent + transfer
         self.seconds = now
         self._barrier = now

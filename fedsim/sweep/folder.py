@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fedsim.data.dataset import is_same_data
 from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
@@ -77,7 +78,7 @@ class SweepFolder:
         require(not RunFolder(path).is_run(), f"{path} holds a single run; give the sweep another --out")
         self.path = path
         self._stored: dict[str, _Stored] = {}
-        self._fingerprints: dict[DataSettings, str] = {}
+        self._identities: dict[DataSettings, dict[str, str]] = {}
         self._looking = threading.Lock()
 
     def plan(self, points: list[Point]) -> list[Entry]:
@@ -154,15 +155,15 @@ class SweepFolder:
         entries = [
             Entry(point, run.path, status, run.info.get("error") or "")
             for run, status in found
-            if run.info.get("data") == self._fingerprint(point.settings.data)
+            if is_same_data(self._identity(point.settings.data), run.info)
         ]
         return min(entries, key=lambda entry: entry.due, default=None)
 
-    def _fingerprint(self, settings: DataSettings) -> str:
-        if settings not in self._fingerprints:
+    def _identity(self, settings: DataSettings) -> dict[str, str]:
+        if settings not in self._identities:
             with scratch_folder() as scratch:
-                self._fingerprints[settings] = prepare(settings, scratch).fingerprint
-        return self._fingerprints[settings]
+                self._identities[settings] = prepare(settings, scratch).identity
+        return self._identities[settings]
 
     def _reserve(self, planned: Entry) -> Entry:
         """Make the folder of a new run. Another sweep may have used the planned name for another run."""

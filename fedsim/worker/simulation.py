@@ -217,7 +217,10 @@ class Simulation:
         self._saver.save(state, federation.clients.store.kept())
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._history = History.restore(state["history"], self._federation.layout.has_personal)
+        is_natural = self._experiment.settings.data.partition == "natural"
+        lacks_test_ids = is_natural and self._experiment.dataset.test.owners is None
+        has_personal = self._federation.layout.has_personal
+        self._history = History.restore(state["history"], has_personal, lacks_test_ids)
         self._federation.load_state_dict(state, self._history.round)
         self._clock.load_state_dict(state["clock"])
         if self._average:

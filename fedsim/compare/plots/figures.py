@@ -15,7 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedsim.errors import BadInput, require
-from fedsim.network.clock import Exchange
+from fedsim.network.clock import TimedExchange
 from fedsim.runs.folder import atomic
 
 # Okabe and Ito's colours, which stay apart under colour blindness, less the yellow; then four more.
@@ -126,7 +126,7 @@ def partition_figure(counts: np.ndarray, class_names: Sequence[str]) -> Figure:
     return figure
 
 
-def timeline_figure(timelines: Mapping[str, list[Exchange]], until: float) -> Figure:
+def timeline_figure(timelines: Mapping[str, list[TimedExchange]], until: float) -> Figure:
     """A panel for each name, and in it a row for each client, over the first `until` simulated seconds."""
     shown = {name: _first_clients(exchanges) for name, exchanges in timelines.items()}
     titles = {name: textwrap.fill(name, 100, break_on_hyphens=False) for name in timelines}
@@ -150,6 +150,6 @@ def timeline_figure(timelines: Mapping[str, list[Exchange]], until: float) -> Fi
     return figure
 
 
-def _first_clients(exchanges: list[Exchange]) -> list[int]:
+def _first_clients(exchanges: list[TimedExchange]) -> list[int]:
     in_order_of_appearance = dict.fromkeys(np.concatenate([one.clients for one in exchanges]))
     return sorted(list(in_order_of_appearance)[:MAX_TIMELINE_CLIENTS])

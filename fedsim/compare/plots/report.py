@@ -19,7 +19,7 @@ from fedsim.compare.records import Record
 from fedsim.compare.table import Table
 from fedsim.compare.text import printable
 from fedsim.errors import BadInput
-from fedsim.network.clock import Exchange
+from fedsim.network.clock import TimedExchange
 
 MAX_PARTITIONS = 6
 MAX_TIMELINES = 12
@@ -118,7 +118,7 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
     until = float(np.quantile(ends, 0.75, method="higher"))
     timelines = {}
     for group, run in shown.items():
-        exchanges: list[Exchange] = []
+        exchanges: list[TimedExchange] = []
         with suppress(BadInput):
             for seconds in retime.replay(run, exchanges):
                 # Overlapped clients may be a round apart, so the earliest decides.
