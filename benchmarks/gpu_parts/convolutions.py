@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from fedsim.models import catalog
 from fedsim.settings.run import resolve
 from gpu_parts.task import WORKLOADS, Task
-from gpu_parts.ways import BlockDiagonal, Grouped, Separate, Unfolded, Way
+from gpu_parts.ways import BlockDiagonal, Grouped, Patches, Separate, Way
 
 # Each with whether cuDNN may pick its kernel by timing, among those that add in any order too.
 COLUMNS: dict[str, tuple[type[Way], bool]] = {
     "grouped": (Grouped, False),
     "separate": (Separate, False),
-    "unfold + bmm": (Unfolded, False),
+    "patches": (Patches, False),
     "block-diagonal": (BlockDiagonal, False),
     "grouped, autotuned": (Grouped, True),
 }

@@ -36,7 +36,7 @@ def profile(task: Task, workload: str) -> None:
     )
     info = run.info
     steps = info["steps"]["taken"] / rounds * window["for_rounds"]
-    how = f"{info['engine']}, {info['precision']}, wave {info['wave']}"
+    how = f"{info.get('way', info['engine'])}, {info['precision']}, wave {info['wave']}"
     replayed = "{replayed} of {taken} steps replayed".format(**info["steps"])
     for side, events in json.loads(path.read_text()).items():
         events.sort(reverse=True)

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedsim.engine.stacked import convolution, patches
+from fedsim.engine.stacked.tensor import grouped, ungrouped
+
 
 @dataclass(frozen=True)
 class Way:
@@ -43,14 +46,15 @@ class Separate(Way):
 
 
 class Grouped(Way):
-    """The clients' channels side by side, with a group for each client."""
+    """fedsim's own: the clients' channels side by side, with a group for each client."""
 
     def lay_out(self, images: Tensor) -> list[Tensor]:
-        return [_channels_last(images.permute(1, 2, 3, 0, 4).flatten(3).contiguous())]
+        return [grouped(_stacked(images))]
 
     def convolve(self, images: list[Tensor], kernels: list[Tensor]) -> list[Tensor]:
-        joined = _channels_last(kernels[0].flatten(0, 1))
-        return [F.conv2d(images[0], joined, None, self.stride, self.padding, groups=self.clients)]
+        steps = self.stride, self.padding, 1
+        rows = ungrouped(images[0], self.clients)
+        return [grouped(convolution.grouped_conv2d(_stacked(kernels[0]), None, steps, 1, rows))]
 
 
 class BlockDiagonal(Grouped):
@@ -64,20 +68,21 @@ class BlockDiagonal(Grouped):
         return [F.conv2d(images[0], joined, None, self.stride, self.padding)]
 
 
-class Unfolded(Way):
-    """Every window copied into a row, and then one batched matrix product."""
+class Patches(Grouped):
+    """fedsim's own: every window copied into a row, and then a batched matrix product.
 
-    def lay_out(self, images: Tensor) -> list[Tensor]:
-        return [images.clone()]
+    It includes the copy back into the grouped layout, which the next layer would make.
+    """
 
     def convolve(self, images: list[Tensor], kernels: list[Tensor]) -> list[Tensor]:
-        height, width = kernels[0].shape[2:4]
-        padded = F.pad(images[0], (0, 0, *[self.padding] * 4)) if self.padding else images[0]
-        # F.unfold would launch a kernel for each image. This view is copied by one.
-        windows = padded.unfold(2, height, self.stride).unfold(3, width, self.stride)
-        rows = windows.permute(0, 1, 2, 3, 5, 6, 4).flatten(4).flatten(1, 3)
-        products = torch.bmm(rows, kernels[0].flatten(2).mT)
-        return [products.unflatten(1, windows.shape[1:4])]
+        steps = (self.stride, self.stride), (self.padding, self.padding), (1, 1)
+        rows = ungrouped(images[0], self.clients)
+        return [grouped(patches.conv2d(rows, _stacked(kernels[0]), None, *steps))]
+
+
+def _stacked(tensor: Tensor) -> Tensor:
+    """As `_channels_last`, for a tensor that has a row for each client."""
+    return tensor.permute(0, 1, 4, 2, 3)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

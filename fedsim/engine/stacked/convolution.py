@@ -49,7 +49,7 @@ def _conv2d(
         padding = height // 2, width // 2
     if patches.serves(kernel) and groups == 1 and not isinstance(padding, str):
         return Stacked(patches.conv2d(images, kernel, offset, _pair(stride), _pair(padding), _pair(dilation)))
-    stock = partial(_grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
+    stock = partial(grouped_conv2d, kernel, offset, (stride, padding, dilation), groups)
     simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
     if not simple or not cpu.serves(kernel):
         return Stacked(stock(images))
@@ -59,7 +59,7 @@ def _conv2d(
     )
 
 
-def _grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:
+def grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:
     joined = kernel.permute(0, 1, 3, 4, 2).flatten(0, 1).permute(0, 3, 1, 2)
     stride, padding, dilation = steps
     bias = None if bias is None else bias.flatten().contiguous()
