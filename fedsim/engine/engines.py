@@ -5,14 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.engine.stacked import convolution, rules  # noqa: F401  (they register the rules)
+from fedsim.engine.facts import ModelFacts
+from fedsim.engine.stacked import convolution, filler, rules  # noqa: F401  (two of them register the rules)
 from fedsim.engine.stacked.kernels import Factors, product
-from fedsim.engine.stacked.tensor import Stacked
+from fedsim.engine.stacked.staging import Staging
+from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_memory
+from fedsim.engine.stacked.together import add_together, copy_together
 from fedsim.state.layout import STATISTICS, Layout, Slot, Views
 from fedsim.tasks.task import Batch, Task
 
@@ -36,6 +40,10 @@ class Engine(ABC):
     layout: Layout
     bf16: bool
 
+    def ignores_filler(self, facts: ModelFacts) -> bool:
+        """Whether a short batch may be filled up on this engine, without any change to the step."""
+        return facts.ignores_filler
+
     @contextmanager
     def bound(self, views: Views) -> Iterator[list[Any]]:
         """Within this scope the module holds these clients' values. It yields the module's weights.
@@ -46,10 +54,7 @@ class Engine(ABC):
         held = [slot.get() for slot in slots]
         data = [(value, value.data) for value in held if isinstance(value, Tensor)]
         try:
-            for kind, own in self.layout.slots.items():
-                for slot, view in zip(own, views[kind], strict=True):
-                    # Through `data`, or autograd would take a change to one slot for a change to all.
-                    self._bind(slot, view.data, is_weight=kind == "weights")
+            self._bind_all(views)
             yield [slot.get() for slot in self.layout.slots["weights"]]
         finally:
             for slot, value in zip(slots, held, strict=True):
@@ -82,30 +87,61 @@ class Engine(ABC):
         Given the [client, 1] rates of plain gradient descent, dense layers may take their step at once.
         """
         with torch.enable_grad(), self.bound(views) as weights:
-            leaves = [self._leaf(weight) for weight in weights]
-            logits = self.forward(batch.inputs)
+            with filler.left_out(batch.real, self.layout.dtype):
+                logits = self.forward(batch.inputs)
             output = logits.flatten(0, 1)
             targets = batch.targets.flatten(0, 1)
-            losses = _sum_over_batch(task.loss(output, targets), batch)
-            # A client that has finished has nothing but filler.
-            sizes = logits.shape[1] if batch.real is None else batch.real.sum(1).clamp(min=1)
-            loss = (losses / sizes).sum()
-            grads = torch.autograd.grad(loss, leaves, allow_unused=True)
+            losses = task.loss(output, targets).view(logits.shape[:2])
+            grads = self._gradients(losses, _shares(losses, batch.real), weights)
             with torch.no_grad():
                 self._keep_buffers(views)
                 self._keep_weights(views)
+        copy_together(
+            (view, grad.to_dense()) for view, grad in zip(into, grads, strict=True) if grad is not None
+        )
         untouched = []
         for number, slot in enumerate(self.layout.slots["weights"]):
             factors = self._factors(weights[number])
-            if not _deliver(grads[number], factors, views["weights"][number], into[number], descend):
+            written = grads[number] is not None
+            if not _deliver(written, factors, views["weights"][number], into[number], descend):
                 untouched.append(slot.span)
-        metrics = [_sum_over_batch(values, batch) for values in task.measure(output, targets)]
-        return Outcome(torch.stack([losses, *metrics], 1), untouched, logits.detach())
+        metrics = [values.view_as(losses) for values in task.measure(output, targets)]
+        scores = torch.stack([losses, *metrics], 1)
+        if batch.real is not None:
+            scores.masked_fill_(~batch.real[:, None], 0)
+        return Outcome(scores.sum(2), untouched, logits.detach())
+
+    def _bind_all(self, views: Views) -> None:
+        for kind, slots in self.layout.slots.items():
+            for slot, view in zip(slots, views[kind], strict=True):
+                # Through `data`, or autograd would take a change to one slot for a change to all.
+                self._bind(slot, view.data, is_weight=kind == "weights")
+
+    def _gradients(self, losses: Tensor, shares: Tensor, weights: list[Any]) -> list[Tensor | None]:
+        """Each weight's gradient of the sum of `losses * shares`, or None if autograd has none for it."""
+        leaves = [self._leaf(weight) for weight in weights]
+        return list(torch.autograd.grad(losses, leaves, shares, allow_unused=True))
 
     def _keep_buffers(self, views: Views) -> None:
+        """Store what the model has done to its buffers in the clients' rows."""
+        copies = []
+        counters = []
+        amounts = []
         for kind in STATISTICS:
             for slot, view in zip(self.layout.slots[kind], views[kind], strict=True):
-                view.copy_(self._rows(slot.get()))
+                value = slot.get()
+                if isinstance(value, Counter) and value.owed and value.only_counts_on(view):
+                    counters.append(view)
+                    amounts.append(value.owed)
+                    continue
+                rows = self._rows(value)
+                if not shares_memory(rows, view):
+                    copies.append((view, rows))
+                elif not is_same_view(rows, view):
+                    # It lies in the rows, where another buffer's new value may be about to replace it.
+                    copies.append((view, rows.clone()))
+        copy_together(copies)
+        add_together(counters, amounts)
 
     @abstractmethod
     def _keep_weights(self, views: Views) -> None:
@@ -132,20 +168,21 @@ class Engine(ABC):
         """The part of a weight's gradient that dense layers have not yet multiplied out."""
 
 
-def _sum_over_batch(values: Tensor, batch: Batch) -> Tensor:
-    """[client] sums of a value for each sample, without the filler's."""
-    values = values.view(batch.targets.shape[:2])
-    return (values if batch.real is None else values.where(batch.real, 0)).sum(1)
+def _shares(losses: Tensor, real: Tensor | None) -> Tensor:
+    """[client, batch] each sample's weight in its client's mean loss."""
+    if real is None:
+        return torch.full_like(losses, 1 / losses.shape[1])
+    counted = real.to(losses.dtype)
+    # A client that has finished has nothing but filler.
+    return counted.div_(counted.sum(1, keepdim=True).clamp_(min=1))
 
 
-def _deliver(
-    grad: Tensor | None, factors: Factors, weight: Tensor, into: Tensor, descend: Tensor | None
-) -> bool:
-    """Write one weight's gradient. Returns whether it leaves the optimizer a step to take."""
-    written = grad is not None
-    if grad is not None:
-        into.copy_(grad.to_dense())
-    elif not factors:
+def _deliver(written: bool, factors: Factors, weight: Tensor, into: Tensor, descend: Tensor | None) -> bool:
+    """Complete one weight's gradient, of which autograd's part may have been `written` already.
+
+    Returns whether it leaves the optimizer a step to take.
+    """
+    if not written and not factors:
         into.zero_()
     for pair in factors:
         left, right = (factor.to(weight.dtype) for factor in pair)
@@ -213,11 +250,43 @@ class Tuned(Engine):
 
     name: ClassVar[str] = "tuned"
 
+    def ignores_filler(self, facts: ModelFacts) -> bool:
+        return facts.ignores_filler or facts.mixes_only_in_batch_norm
+
+    @cached_property
+    def _staging(self) -> Staging:
+        return Staging(self.layout, self.bf16)
+
+    def _bind_all(self, views: Views) -> None:
+        # A CPU has no launches to save, and its own kernels read the rows where they are.
+        if views["weights"][0].is_cpu:
+            super()._bind_all(views)
+            return
+        staged = self._staging.stage(views)
+        super()._bind_all(staged.views)
+        for slot, rounded in zip(self.layout.slots["weights"], staged.rounded, strict=True):
+            if rounded is not None:
+                slot.get().rounded = Stacked(rounded.requires_grad_(torch.is_grad_enabled()))
+
+    def _gradients(self, losses: Tensor, shares: Tensor, weights: list[Stacked]) -> list[Tensor | None]:
+        """A weight's gradient arrives at its rounded copy, at the weight itself, or in part at each."""
+        copies = {
+            number: weight.rounded for number, weight in enumerate(weights) if weight.rounded is not None
+        }
+        found = super()._gradients(losses, shares, [*weights, *copies.values()])
+        grads = found[: len(weights)]
+        for number, part in zip(copies, found[len(weights) :], strict=True):
+            if part is not None:
+                grads[number] = part if grads[number] is None else grads[number] + part
+        return grads
+
     def _bind(self, slot: Slot, rows: Tensor, is_weight: bool) -> None:
         if slot.dtype is None:
             raise NotImplementedError(f"it changes the Python number {slot.names[0]}")
         if is_weight:
             slot.put(Stacked(rows.requires_grad_(torch.is_grad_enabled()), factors=[]))
+        elif slot.dtype == torch.int64:
+            slot.put(Counter(rows))
         else:
             slot.put(Stacked(rows.to(slot.dtype)))
 

@@ -9,6 +9,8 @@ class ModelFacts:
     """It runs on channels-last images."""
     ignores_filler: bool
     """No sample affects another, so a short batch may be filled up."""
+    mixes_only_in_batch_norm: bool
+    """Samples do affect each other, but only through BatchNorm, where the tuned engine leaves filler out."""
     changes_buffers: bool
     smallest_batch: int
     """2 where a layer, such as BatchNorm on vectors, refuses a lone sample."""

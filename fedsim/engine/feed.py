@@ -22,7 +22,7 @@ class Feed:
             mean = torch.tensor(dataset.mean, dtype=torch.float64)[:, None, None]
             std = torch.tensor(dataset.std, dtype=torch.float64)[:, None, None]
             self._scale = (1 / (255 * std)).to(device, dtype)
-            self._shift = (mean / std).to(device, dtype) if mean.any() else None
+            self._offset = (-mean / std).to(device, dtype) if mean.any() else None
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -50,8 +50,13 @@ class Feed:
     def _convert(self, inputs: Tensor) -> Tensor:
         if not self._images:
             return inputs.to(self._dtype if inputs.is_floating_point() else inputs.dtype, copy=True)
-        inputs = inputs.to(self._dtype).mul_(self._scale)
-        return inputs if self._shift is None else inputs.sub_(self._shift)
+        if inputs.is_cpu:
+            inputs = inputs.to(self._dtype).mul_(self._scale)
+            return inputs if self._offset is None else inputs.add_(self._offset)
+        # A GPU converts the bytes as it reads them, so this is one pass.
+        if self._offset is None:
+            return inputs * self._scale
+        return torch.addcmul(self._offset, inputs, self._scale)
 
 
 def _windows(height: int, width: int) -> Tensor:

@@ -11,7 +11,9 @@ from fedsim.util.tensors import Rows
 _BETA2 = 0.999
 _EPS = 1e-8
 _LONG_ROW = 50_000
-"""From this length, one fused pass over each row beats four passes over all of them."""
+"""From this length, one fused pass over each row beats four passes over all of them on a CPU."""
+_LONG_ROW_ON_GPU = 2**22
+"""The fused kernel gives each block of threads 65,536 weights, so a shorter row leaves most of a GPU idle."""
 
 
 class RowOptimizer:
@@ -59,14 +61,14 @@ class RowOptimizer:
 
     def _sgd(self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor) -> None:
         settings = self.settings
-        if x.is_cpu and settings.momentum and x.shape[1] >= _LONG_ROW:
+        if settings.momentum and _fusing_pays(x):
             velocities = state["optimizer/velocity"][:, span]
             for client in range(len(x)):
                 sgd(
                     [x[client]],
                     [grad[client]],
                     [velocities[client]],
-                    lr=float(lr[client]),
+                    lr=float(lr[client]) if x.is_cpu else lr[client, 0],  # type: ignore[arg-type]
                     weight_decay=settings.weight_decay,
                     momentum=settings.momentum,
                     nesterov=settings.nesterov,
@@ -91,3 +93,10 @@ class RowOptimizer:
         torch.sqrt(second, out=grad).mul_((1 - _BETA2**steps).rsqrt().to(x.dtype)).add_(_EPS)
         x.mul_(1 - lr * self.settings.weight_decay)
         x.addcmul_(torch.div(first, grad, out=grad), (lr / (1 - beta1**steps)).to(x.dtype), value=-1)
+
+
+def _fusing_pays(x: Tensor) -> bool:
+    if x.is_cpu:
+        return x.shape[1] >= _LONG_ROW
+    # The kernel reads a rate that lies on the GPU only as fp32.
+    return x.is_cuda and x.dtype == torch.float32 and x.shape[1] >= _LONG_ROW_ON_GPU

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fedsim.adapter.repeatable import NoDropout, nudge, random_state
 from fedsim.engine.engines import Engine, Plain
 from fedsim.engine.facts import ModelFacts
+from fedsim.engine.stacked import filler
 from fedsim.engine.stacked.convolution import crashes_channels_last
 from fedsim.state.layout import STATISTICS, Layout
 from fedsim.tasks.task import Batch, Task
@@ -19,10 +20,14 @@ from fedsim.util.tensors import Rows, cloned
 
 SAMPLES = 8
 """How many inputs the probes want."""
+_ROUNDING = 1e-4
+_FLIPPED_RELU = 0.03
+"""How far a deep model's gradient on a few samples may move when rounding flips one ReLU."""
 
 
 @dataclass(frozen=True)
 class _Step:
+    logits: Tensor
     grad: Tensor
     rows: Rows
     unused: list[slice]
@@ -57,9 +62,13 @@ def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         filled = _step(engine, task, start, with_filler)
     changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in STATISTICS)
+    ignores_filler = not changes_buffers and not pair.is_random and _is_close(filled.grad, pair.grad)
+    may_be_masked = not ignores_filler and not pair.is_random
     return ModelFacts(
         channels_last=engine.channels_last,
-        ignores_filler=not changes_buffers and not pair.is_random and _is_close(filled.grad, pair.grad),
+        ignores_filler=ignores_filler,
+        mixes_only_in_batch_norm=may_be_masked
+        and _masking_suffices(engine, task, start, inputs[:3], outliers[3]),
         changes_buffers=changes_buffers,
         smallest_batch=1 if _takes_one_sample(engine, start, inputs, scores.shape[1]) else 2,
         unused=pair.unused,
@@ -90,6 +99,47 @@ class _ChannelsLastFaults(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def _masking_suffices(engine: Engine, task: Task, start: Rows, inputs: Tensor, outlier: Tensor) -> bool:
+    """Whether filler changes nothing in a step once BatchNorm leaves it out."""
+    size = len(inputs)
+    targets = task.made_up_targets(size + 1, offset=-1).to(inputs.device)[None]
+    real = torch.arange(size + 1, device=inputs.device)[None] < size
+    try:
+        with _MaskedBatchNorm():
+            filled = _step(
+                engine, task, start, Batch(torch.cat([inputs, outlier[None]])[None], targets, real)
+            )
+    except NotImplementedError:
+        return False
+    short = _step(engine, task, start, Batch(inputs[None], targets[:, :size]))
+    found = engine.layout.views(filled.rows)
+    expected = engine.layout.views(short.rows)
+    buffers = [pair for kind in STATISTICS for pair in zip(found[kind], expected[kind], strict=True)]
+    return (
+        _is_close(filled.logits[:, :size], short.logits)
+        and _is_close(filled.grad, short.grad, _FLIPPED_RELU)
+        and all(torch.allclose(ours, theirs, rtol=_ROUNDING, atol=1e-6) for ours, theirs in buffers)
+    )
+
+
+class _MaskedBatchNorm(TorchFunctionMode):
+    """Gives the plain engine the tuned one's BatchNorm, for a batch whose last sample is filler.
+
+    The tuned engine itself would compile its kernels for a CPU, which a run on a GPU has no use for.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        masked = filler.current()
+        if function is not F.batch_norm or masked is None:
+            return function(*args, **(kwargs or {}))
+        output = masked.batch_norm(*args, **(kwargs or {}))
+        # Filler comes out as an average sample, which would hide from later layers that take an extreme.
+        outliers = torch.zeros_like(output)
+        wave = torch.arange(output[-1].numel(), device=output.device).sin().view_as(output[-1])
+        outliers[-1] = 3 * output.detach().abs().max() * wave
+        return output + outliers
+
+
 def _takes_one_sample(engine: Engine, start: Rows, inputs: Tensor, width: int) -> bool:
     views = engine.layout.views(start)
     for training in (True, False):
@@ -111,7 +161,7 @@ def _step(engine: Engine, task: Task, start: Rows, batch: Batch) -> _Step:
     before = random_state(layout.device)
     with NoDropout():
         outcome = engine.gradient(layout.views(rows), batch._replace(inputs=batch.inputs.clone()), task, into)
-    return _Step(grad, rows, outcome.untouched, random_state(layout.device) != before)
+    return _Step(outcome.logits, grad, rows, outcome.untouched, random_state(layout.device) != before)
 
 
 def _evaluate(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
@@ -120,5 +170,5 @@ def _evaluate(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
         return engine.logits(engine.layout.views(start), inputs[None].clone())[0]
 
 
-def _is_close(found: Tensor, expected: Tensor) -> bool:
-    return bool(torch.dist(found, expected) <= 1e-4 * expected.norm())
+def _is_close(found: Tensor, expected: Tensor, tolerance: float = _ROUNDING) -> bool:
+    return bool(torch.dist(found, expected) <= tolerance * expected.norm())

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.engine.stacked import kernels
+from fedsim.engine.stacked import filler, kernels
 from fedsim.engine.stacked.tensor import (
+    Counter,
     Operand,
     Stacked,
     grouped,
@@ -21,6 +22,7 @@ from fedsim.engine.stacked.tensor import (
 
 
 def _joined(value: Operand | None, clients: int) -> Tensor | None:
+    """All clients' values for their channels, as one vector."""
     # With one channel, `flatten` gives a strided view, which BatchNorm's CPU kernel misreads as dense.
     return None if value is None else rows_of(value, clients).flatten().contiguous()
 
@@ -29,7 +31,8 @@ def _joined(value: Operand | None, clients: int) -> Tensor | None:
 def _linear(input: Stacked, weight: Stacked, bias: Operand | None = None) -> Stacked | None:
     if not isinstance(input, Stacked) or not is_batch(weight, 2):
         return None
-    rows, matrix = input.rows, weight.rows
+    rows = input.rows
+    matrix = weight.rows
     offset = None if bias is None else rows_of(bias, len(rows))
     # An input that is itself a weight may have taken its step by the time the factors are multiplied.
     factors = None if shares_memory(rows, matrix) else weight.factors
@@ -75,7 +78,8 @@ def _attention(*args: Any, **kwargs: Any) -> None:
 
 @rule(F.relu, torch.relu, Tensor.relu)
 def _relu(input: Stacked, inplace: bool = False) -> Stacked | None:
-    # Put off, it would get the gradient that a `no_grad` block denies it.
+    """Only marks the tensor. The ReLU is applied when its value is needed."""
+    # Applied later, outside a `no_grad` block, it would get a gradient that it must not have.
     if not torch.is_grad_enabled() and not input.pending and input.requires_grad:
         return None
     output = input.written() if inplace else input.twin()
@@ -96,8 +100,10 @@ def _batch_norm(
 ) -> Stacked:
     clients = len(input.raw)
     mean, var, scale, shift = (_joined(value, clients) for value in (running_mean, running_var, weight, bias))
-    output = F.batch_norm(grouped(input.rows), mean, var, scale, shift, training, momentum, eps)
-    # The kernel has updated the joined statistics, which are copies whenever there are several clients.
+    masked = filler.current()
+    normalise = F.batch_norm if masked is None else masked.batch_norm
+    output = normalise(grouped(input.rows), mean, var, scale, shift, training, momentum, eps)
+    # The kernel has updated the joined statistics, which may be copies.
     for kept, updated in ((running_mean, mean), (running_var, var)):
         if training and kept is not None and updated is not None:
             kept.raw = updated.view(clients, -1)
@@ -113,7 +119,8 @@ def _group_norm(
     eps: float = 1e-5,
 ) -> Stacked:
     clients = len(input.raw)
-    scale, shift = _joined(weight, clients), _joined(bias, clients)
+    scale = _joined(weight, clients)
+    shift = _joined(bias, clients)
     images = grouped(input.rows)
     if torch.is_grad_enabled() and not images.requires_grad:
         # Torch 2.11's channels-last backward pass crashes unless the input wants a gradient.
@@ -132,6 +139,7 @@ def _dropout(input: Stacked, p: float = 0.5, training: bool = True, inplace: boo
 
 
 def _in_order(rows: Tensor) -> Tensor:
+    """Images in the default memory order, so that they can be reshaped."""
     return rows if rows.ndim != 5 or rows.is_contiguous() else kernels.Contiguous.apply(rows)
 
 
@@ -139,7 +147,9 @@ def _in_order(rows: Tensor) -> Tensor:
 def _flatten(input: Stacked, start_dim: int = 0, end_dim: int = -1) -> Stacked | None:
     if not input.ndim:
         return None
-    return input.view_of(_in_order(input.rows).flatten(start_dim % input.ndim + 1, end_dim % input.ndim + 1))
+    first = start_dim % input.ndim + 1
+    last = end_dim % input.ndim + 1
+    return input.view_of(_in_order(input.rows).flatten(first, last))
 
 
 @rule(Tensor.view, Tensor.reshape, torch.reshape)
@@ -151,6 +161,8 @@ def _reshape(input: Stacked, *shape: Any) -> Stacked:
 
 def _add(in_place: bool, left: Any, right: Any, **kwargs: Any) -> Stacked | None:
     """Residual connections and step counters, without the cost of entering `vmap`."""
+    if in_place and isinstance(left, Counter) and isinstance(right, int) and not kwargs:
+        return left.count(right)
     if not isinstance(left, Stacked) or not (isinstance(right, int) or is_batch(right, left.ndim)):
         return None
     total = torch.add(left.rows, right if isinstance(right, int) else right.rows, **kwargs)

@@ -13,26 +13,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedsim.util.tensors import tree_flatten, tree_map_only, tree_unflatten
 
 Rule = Callable[..., Any]
 RULES: dict[Rule, Rule] = {}
 """A rule takes the call's own arguments. It may return None to leave the call to `vmap`."""
+_AUTOCAST = (F.conv2d, F.linear)
+"""Calls of the form (input, weight, bias, ...) that may use a weight's `rounded` copy."""
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow neg abs matmul rmatmul
     and or invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
 
 
 def _modes() -> tuple[bool, bool]:
+    """Whether gradients and the CPU's autocast are on."""
     return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
 
 
 class Pending:
-    """A convolution that is put off, because it is faster together with a 2 x 2 max-pool if one follows."""
+    """A convolution on a CPU that has not run yet, since it is faster joined to a max-pool if one follows.
+
+    `alone` computes the convolution. `pooled` computes it with a 2 x 2 max-pool, and is given the first as
+    a way to fall back on.
+    """
 
     def __init__(self, alone: Callable[[], Tensor], pooled: Callable[[Callable[[], Tensor]], Tensor]) -> None:
-        self._alone, self._pooled, self._modes = alone, pooled, _modes()
+        self._alone = alone
+        self._pooled = pooled
+        self._modes = _modes()
         self._value: Tensor | None = None
 
     @property
@@ -41,6 +51,7 @@ class Pending:
         return self._modes == _modes()
 
     def alone(self) -> Tensor:
+        """The convolution's result, computed once, and in the modes in which the model called it."""
         if self._value is None and self.in_its_modes:
             self._value = self._alone()
         elif self._value is None:
@@ -54,52 +65,63 @@ class Pending:
 
 
 class Stacked:
-    """Its shape is one client's. In-place calls replace its rows, so they never reach another's.
+    """Looks to a model like one client's tensor, and holds [client, ...] `rows` with every client's.
 
-    A view of it would have changed too, so from then on that view refuses to be read.
+    An in-place call writes to no memory: it computes new rows, which replace the old ones. So a view of the
+    tensor misses the change, where in PyTorch it would see it. Writes are therefore counted, and a view
+    that has missed one raises an error when it is read. Such a model runs on the plain engine.
     """
 
-    __slots__ = ("__weakref__", "_seen", "_value", "_writes", "factors", "owes_relu")
+    __slots__ = ("__weakref__", "_seen", "_value", "_writes", "factors", "owes_relu", "rounded")
 
     def __init__(self, rows: Tensor | Pending, owes_relu: bool = False, factors: Any = None) -> None:
         self._value = rows
-        # All views of one tensor count their writes in one list.
-        self._writes, self._seen = [0], 0
+        self._writes = [0]
+        """How often the tensor has been changed in place. All of its views share this list."""
+        self._seen = 0
+        """How many of those changes these rows include."""
         self.factors = factors
-        """Of a trainable weight: where dense layers leave its gradient, not yet multiplied out."""
+        """For a trainable weight, the list in which dense layers leave the factors of its gradient."""
+        self.rounded: Stacked | None = None
+        """For a trainable weight, a copy in bf16 that saves autocast its own cast."""
         self.owes_relu = owes_relu
-        """A ReLU is put off until the value is needed: after a max-pool it is a quarter of the work."""
+        """Whether a ReLU has yet to be applied. If a max-pool comes first, it is a quarter of the work."""
 
     def twin(self) -> "Stacked":
+        """An independent tensor of the same value. No copy is needed, since rows are never written to."""
         return Stacked(self.current()._value, self.owes_relu)
 
     def view_of(self, rows: Tensor) -> "Stacked":
-        """These rows, as what in plain PyTorch shares this tensor's memory."""
+        """Wrap rows that in PyTorch would be a view of this tensor."""
         view = Stacked(rows)
-        view._writes, view._seen = self._writes, self._seen
+        view._writes = self._writes
+        view._seen = self._seen
         return view
 
     def written(self) -> "Stacked":
-        """Every in-place call must say so here."""
+        """Count an in-place change, which leaves this tensor's views out of date."""
         if self.factors is not None:
             raise NotImplementedError("its forward pass changes a weight in place")
-        self._writes[0] = self._seen = self.current()._seen + 1
+        self.current()
+        self._seen += 1
+        self._writes[0] = self._seen
         return self
 
     def current(self) -> "Stacked":
+        """This tensor, unless it has missed a change that was made through another view."""
         if self._seen != self._writes[0]:
             raise NotImplementedError("it changes a tensor in place through a view, and then reads it")
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        # `x[index] += y` changes a view, and then stores it.
+        # `x[index] += y` changes a view and then stores it here, so that change is not missed.
         if isinstance(value, Stacked) and value._writes is self._writes and value._seen == self._seen + 1:
             self._seen += 1
         call(Tensor.__setitem__, self, index, value)
 
     @property
     def pending(self) -> Pending | None:
-        """Only in the modes that it was put off in, which whatever is joined to it would take."""
+        """The convolution that has yet to give this value, if a max-pool may still be joined to it."""
         value = self._value
         return value if isinstance(value, Pending) and value.in_its_modes else None
 
@@ -120,7 +142,8 @@ class Stacked:
         """[clients, *shape], in any memory order."""
         if self.owes_relu:
             with torch.enable_grad():
-                self._value, self.owes_relu = self.raw.relu(), False
+                self._value = self.raw.relu()
+            self.owes_relu = False
         return self.raw
 
     @property
@@ -147,17 +170,55 @@ class Stacked:
         if name in ("dtype", "device", "is_cuda", "is_nested", "requires_grad", "is_floating_point"):
             return getattr(self.raw, name)
         member = getattr(Tensor, name)
-        return partial(call, member, self) if callable(member) else call(lambda t: getattr(t, name), self)
+        if callable(member):
+            return partial(call, member, self)
+        return call(lambda tensor: getattr(tensor, name), self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call(function, *args, **(kwargs or {}))
 
 
+class Counter(Stacked):
+    """A buffer of whole numbers that puts off additions until it is read.
+
+    Most, like BatchNorm's count of batches, are never read. The engine then adds to all of them at once.
+    """
+
+    __slots__ = ("owed",)
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__(rows)
+        self.owed = 0
+        """What has yet to be added."""
+
+    def only_counts_on(self, rows: Tensor) -> bool:
+        """Whether its value is what lies in these rows, plus what is owed."""
+        super().current()
+        return isinstance(self._value, Tensor) and is_same_view(self._value, rows)
+
+    def count(self, amount: int) -> "Counter":
+        """`self += amount`."""
+        owed = self.owed + amount
+        self.owed = 0
+        self.written()
+        self.owed = owed
+        return self
+
+    def current(self) -> Stacked:
+        if self.owed:
+            amount = self.owed
+            self.owed = 0
+            self._value = self.raw + amount
+        return super().current()
+
+
 Operand = Stacked | Tensor
 
 
 def rule(*functions: Rule) -> Callable[[Rule], Rule]:
+    """A decorator that makes a function the rule for these torch functions."""
+
     def register(serve: Rule) -> Rule:
         RULES.update(dict.fromkeys(functions, serve))
         return serve
@@ -173,11 +234,12 @@ def grouped(rows: Tensor) -> Tensor:
 
 
 def ungrouped(images: Tensor, clients: int) -> Tensor:
+    """The inverse of `grouped`, as a view."""
     return images.unflatten(1, (clients, -1)).transpose(0, 1)
 
 
 def rows_of(value: Operand, clients: int) -> Tensor:
-    """A frozen weight is one tensor for all clients."""
+    """[client, ...] rows, also of an ordinary tensor that all clients share, such as a frozen weight."""
     return value.rows if isinstance(value, Stacked) else value.expand(clients, *value.shape)
 
 
@@ -185,17 +247,43 @@ def shares_memory(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage() is other.untyped_storage()
 
 
+def is_same_view(one: Tensor, other: Tensor) -> bool:
+    places = [(view.storage_offset(), view.shape, view.stride()) for view in (one, other)]
+    return shares_memory(one, other) and places[0] == places[1]
+
+
 def is_batch(value: Operand, ndim: int) -> bool:
+    """Whether each client has a value of its own, with so many dimensions."""
     return isinstance(value, Stacked) and value.ndim == ndim
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a torch function for every client: by its rule if it has one, and otherwise through `vmap`."""
+    if function in _AUTOCAST and len(args) >= 2:
+        args = _autocast(*args)
     rule = RULES.get(function)
     result = rule(*args, **kwargs) if rule else None
     return _mapped(function, args, kwargs) if result is None else result
 
 
+def _autocast(input: Operand, weight: Operand, *others: Any) -> tuple[Any, ...]:
+    """A layer's arguments as autocast would make them, if its weight has been rounded ahead."""
+    if not isinstance(input, Stacked) or not isinstance(weight, Stacked) or weight.rounded is None:
+        return input, weight, *others
+    device = weight.device.type
+    if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != weight.rounded.dtype:
+        return input, weight, *others
+    if input.dtype != weight.rounded.dtype:
+        input = Stacked(input.rows.to(weight.rounded.dtype))
+    return input, weight.rounded, *map(_rounded, others)
+
+
+def _rounded(value: Any) -> Any:
+    return value.rounded if isinstance(value, Stacked) and value.rounded is not None else value
+
+
 def _mapped(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call through `vmap`. An in-place one works on a copy, which then replaces its first argument."""
     name = getattr(function, "__name__", "")
     underscored = name.endswith("_") and name[-2:] != "__"
     in_place = underscored or name in _IN_PLACE or name == "__setitem__" or kwargs.get("inplace")
@@ -218,8 +306,10 @@ def _mapped(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         return args[0]
 
     def wrap(result: Tensor) -> Stacked:
-        source = next((leaves[place] for place in places if shares_memory(leaves[place].raw, result)), None)
-        return Stacked(result) if source is None else source.view_of(result)
+        for place in places:
+            if shares_memory(leaves[place].raw, result):
+                return leaves[place].view_of(result)
+        return Stacked(result)
 
     return tree_map_only(Tensor, wrap, rows)
 
