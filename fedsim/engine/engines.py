@@ -277,7 +277,8 @@ class Tuned(Engine):
         grads = found[: len(weights)]
         for number, part in zip(copies, found[len(weights) :], strict=True):
             if part is not None:
-                grads[number] = part if grads[number] is None else grads[number] + part
+                direct = grads[number]
+                grads[number] = part if direct is None else direct + part
         return grads
 
     def _bind(self, slot: Slot, rows: Tensor, is_weight: bool) -> None:

@@ -68,7 +68,7 @@ class RowOptimizer:
                     [x[client]],
                     [grad[client]],
                     [velocities[client]],
-                    lr=float(lr[client]) if x.is_cpu else lr[client, 0],  # type: ignore[arg-type]
+                    lr=float(lr[client]) if x.is_cpu else lr[client, 0],
                     weight_decay=settings.weight_decay,
                     momentum=settings.momentum,
                     nesterov=settings.nesterov,

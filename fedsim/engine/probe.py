@@ -35,7 +35,7 @@ class _Step:
 
 
 def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
-    """An error in the model passes through."""
+    """Take a few steps on these inputs, and say what they show. An error in the model passes through."""
     start = layout.read()
     nudge([start["weights"]])
     engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout, start, inputs[:2]))
@@ -86,16 +86,21 @@ def may_run_channels_last(layout: Layout, start: Rows, inputs: Tensor) -> bool:
 
 
 class _ChannelsLastFaults(TorchFunctionMode):
+    """Watches a forward pass for calls that torch gets wrong on channels-last images."""
+
     met = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Its gradient is wrong on a lone image.
-        self.met |= function is F.instance_norm
+        if function is F.instance_norm:
+            self.met = True
         # In torch 2.11 its backward pass crashes unless the input wants a gradient.
-        self.met |= function is F.group_norm and not args[0].requires_grad
+        if function is F.group_norm and not args[0].requires_grad:
+            self.met = True
         if function is F.conv2d:
             named = dict(zip(("input", "weight", "bias", "stride"), args, strict=False)) | (kwargs or {})
-            self.met |= crashes_channels_last(named["weight"], named.get("stride", 1))
+            if crashes_channels_last(named["weight"], named.get("stride", 1)):
+                self.met = True
         return function(*args, **(kwargs or {}))
 
 

@@ -10,6 +10,8 @@ import torch
 from running import PATIENCE, weights
 
 import fedsim
+from fedsim.engine.optimizer import RowOptimizer
+from fedsim.settings.groups import OptimizerSettings
 
 pytestmark = pytest.mark.gpu
 
@@ -22,6 +24,24 @@ def test_a_step_of_the_default_run_is_at_most_110_nodes_and_one_of_resnet_296(tm
     # Below these, the convolutions and BatchNorms alone would not fit.
     assert 30 < default <= 110
     assert 150 < resnet <= 296
+
+
+def test_long_rows_step_as_torchs_sgd_does_each_at_its_own_rate():
+    torch.manual_seed(0)
+    rule = {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}
+    rates = [0.1, 0.3]
+    expected = [torch.randn(2**22 + 1) for _ in rates]
+    groups = [{"params": [row], "lr": rate} for row, rate in zip(expected, rates, strict=True)]
+    theirs = torch.optim.SGD(groups, **rule)
+    ours = RowOptimizer(OptimizerSettings(**rule))
+    x = torch.stack(expected).cuda()
+    state = {key: zeros.clone() for key, zeros in ours.initial_state(x).items()}
+    grad = torch.randn(x.shape)
+    expected[0].grad, expected[1].grad = grad
+    for _ in range(2):
+        ours.step(x, grad.cuda(), state, torch.tensor(rates).cuda()[:, None], untouched=[])
+        theirs.step()
+    torch.testing.assert_close(x.cpu(), torch.stack(expected))
 
 
 def test_unequal_clients_under_batch_norm_replay_a_handful_of_graphs(tmp_path, gpus):

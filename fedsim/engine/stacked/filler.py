@@ -23,6 +23,7 @@ class _Counts(NamedTuple):
     """[client, 1] the square root of the real part of the batch."""
     stretch: Tensor
     """[batch, client, 1, 1] `1 / shrink` for a real sample, and 0 for filler."""
+    minus_stretch: Tensor
 
 
 class Filler:
@@ -74,13 +75,13 @@ class Filler:
 
     def mean(self, values: Tensor) -> Tensor:
         """[client, channel] means over the real samples of [batch, client, channel, pixel] values."""
-        sums = values.sum(3, dtype=self._dtype)
-        return sums.mul_(self._counts.share).sum(0).div_(values.shape[3])
+        of_each_sample = values.mean(3, dtype=self._dtype)
+        return of_each_sample.mul_(self._counts.share).sum(0)
 
     def centre(self, values: Tensor, mean: Tensor) -> Tensor:
         """`(values - mean) * stretch`, in one pass and in the values' own dtype."""
         stretch = self._counts.stretch
-        offset = -mean[..., None] * stretch
+        offset = mean[..., None] * self._counts.minus_stretch
         return torch.addcmul(offset, values, stretch, out=torch.empty_like(values))
 
     def _unbiased(self, variance: Tensor, pixels: int) -> Tensor:
@@ -95,7 +96,8 @@ class Filler:
         real = self._real.T.to(self._dtype)[..., None]
         samples = real.sum(0).clamp_(min=1)
         shrink = (samples / len(real)).sqrt_()
-        return _Counts(samples, real / samples, shrink, (real / shrink)[..., None])
+        stretch = (real / shrink)[..., None]
+        return _Counts(samples, real / samples, shrink, stretch, -stretch)
 
 
 class _Centre(torch.autograd.Function):
