@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import partial
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import settings
 from standin.control import StandIn
 
+from fedsim.engine.stacked import cpu
 from fedsim.process import children
 
 # Test processes run side by side, each with workers of its own.
@@ -13,15 +15,24 @@ torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Under nohup or in the background these are ignored, and the commands that tests send them to would inherit
+# that. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda number, frame: None)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def preloaded():
     """The fork server imports these once, in place of every child that needs them.
 
-    A child imports pytest with any model from a test file, and torch's compiler with its first optimizer.
-    The GPU tests check that a worker loads no compiler, so their server must not.
+    A child imports pytest with any model from a test file, Numba with the tuned engine on a CPU, Opacus
+    with a private run, and torch's compiler with its first optimizer. The GPU tests check that a worker
+    loads no compiler, so their server must not.
     """
-    modules = ["pytest"] if torch.cuda.is_available() else ["pytest", "torch._dynamo"]
+    modules = ["pytest", cpu.RUNTIME]
+    if not torch.cuda.is_available():
+        modules += ["torch._dynamo", "opacus"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(children, "warm_up", partial(children.warm_up, *modules))
         yield
