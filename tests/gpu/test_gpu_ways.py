@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from running import small, weights
+from standin.control import IS_ACTIVE
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import fedsim
 from fedsim.startup import timing
@@ -116,9 +116,22 @@ class Awkward(nn.Linear):
         rig_timer()
 
 
-class Checkpointed(Awkward):
+class Recurrent(nn.Module):
+    dropout = 0.0
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.rnn = nn.RNN(4, classes, num_layers=2, dropout=self.dropout, batch_first=True)
+        # The stand-in has none of cuDNN's recurrent kernels.
+        torch.backends.cudnn.enabled = not IS_ACTIVE
+        rig_timer()
+
     def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
+        return self.rnn(x.view(len(x), 2, 4))[0][:, -1]
+
+
+class RecurrentWithDropout(Recurrent):
+    dropout = 1e-9
 
 
 class Counts(Awkward):
@@ -150,20 +163,18 @@ class CachesAMask(Awkward):
     ("model", "way", "replays"),
     [
         (Awkward, "streams", True),
-        (Checkpointed, None, None),
+        (Recurrent, "streams", True),
+        (RecurrentWithDropout, "plain", False),
         (Counts, "plain", False),
         (CachesAMask, "plain", True),
     ],
 )
 def test_a_model_that_cannot_be_stacked_is_replayed_rightly_or_not_at_all(
-    tmp_path, gpus, favour, model, way, replays
+    tmp_path, favour, model, way, replays
 ):
-    gpus.expect_fault("during a capture")
     favour("streams")
     found = run(tmp_path / "cuda", model=model, eval_every=1)
-    # Whether checkpointing can be captured depends on torch's version.
-    if way:
-        assert (way_of(found)[0], found.info["steps"]["replayed"] > 0) == (way, replays)
-        assert found.info["engine"] == ("plain" if way == "plain" else "tuned")
+    assert (way_of(found)[0], found.info["steps"]["replayed"] > 0) == (way, replays)
+    assert found.info["engine"] == ("plain" if way == "plain" else "tuned")
     expected = run(tmp_path / "cpu", model=model, device="cpu", engine="plain")
     torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-5, rtol=1e-4)
