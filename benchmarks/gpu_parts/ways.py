@@ -6,7 +6,6 @@ lays them out as its previous layer would have left them, which is not timed.
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 

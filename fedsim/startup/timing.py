@@ -19,6 +19,7 @@ from fedsim.engine.trainer import Trainer
 from fedsim.experiment.batches import Draws
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import count_waves
+from fedsim.experiment.plan import Plan
 from fedsim.startup.build import AlgorithmState, Problem
 from fedsim.startup.memory import GpuRoom
 from fedsim.state.hooks import Hooks
@@ -62,7 +63,8 @@ class Trials:
         optimizer = self.experiment.settings.optimizer
         terms = [bool(term) for term in (optimizer.momentum, optimizer.weight_decay, optimizer.clip_grad)]
         return [
-            [dataset.input_shape, dataset.images, dataset.augment, self._shape(self.clients)],
+            [dataset.input_shape, dataset.images, dataset.augment],
+            [self._shape(self.clients), has_short_batches(self.experiment.plan)],
             [optimizer.optimizer, optimizer.nesterov, terms, self._corrects],
             [self.graphs.replays("step"), self.facts.channels_last, self.room.wave],
         ]
@@ -112,7 +114,11 @@ class Trials:
         samples = np.random.default_rng(0).integers(
             len(problem.feed), size=(shape.steps, clients, shape.width)
         )
-        draws = Draws(samples, np.zeros_like(samples), np.full(samples.shape[:2], shape.width))
+        sizes = np.full(samples.shape[:2], shape.width)
+        if has_short_batches(self.experiment.plan) and engine.ignores_filler(self.facts) and shape.width > 2:
+            # A step with filler has other kernels.
+            sizes -= 1
+        draws = Draws(samples, np.zeros_like(samples), sizes)
 
         def train(draws: Draws) -> None:
             trainer.begin(wave, np.full(draws.sizes.shape, _RATE), draws)
@@ -127,6 +133,11 @@ class Trials:
         while len(times) < _REPEATS and sum(times) < _LONG_ENOUGH:
             times.append(measure(lambda: train(draws)))
         return min(times)
+
+
+def has_short_batches(plan: Plan) -> bool:
+    has_remainders = bool(plan.settings.local_epochs) and (plan.sizes % plan.batch).any()
+    return bool(has_remainders or plan.batch.min() < plan.batch.max())
 
 
 def measure(work: Callable[[], None]) -> float:

@@ -17,7 +17,7 @@ from fedsim.startup.build import AlgorithmState, Problem
 from fedsim.startup.checks import Checks
 from fedsim.startup.engine_choice import Note, anyones, choose_engine
 from fedsim.startup.memory import Footprint, gpu_room
-from fedsim.startup.timing import Trials
+from fedsim.startup.timing import Trials, has_short_batches
 from fedsim.startup.verdicts import CachedVerdicts
 from fedsim.startup.ways import PLAIN, Candidate
 
@@ -136,17 +136,14 @@ class _Chooser:
 
     def _has_few_shapes(self) -> bool:
         """Short batches that cannot be filled up would need a graph for each size and place in a wave."""
-        plan = self._experiment.plan
-        has_short_batches = bool(plan.settings.local_epochs) and (plan.sizes % plan.batch).any()
-        are_alike = not has_short_batches and plan.batch.min() == plan.batch.max()
-        return bool(self._facts.ignores_filler or are_alike)
+        return self._facts.ignores_filler or not has_short_batches(self._experiment.plan)
 
     def _resumed(self, earlier: dict[str, Any], candidates: list[Candidate]) -> Candidate:
         """A resume never times. It keeps the way and the wave, as far as its flags and its card allow."""
         largest = {candidate.way: candidate.wave for candidate in sorted(candidates)}
         way = earlier.get("way")
         if way not in largest:
-            way = self._default.way if self._default in candidates else candidates[0].way
+            way = self._default.way
         waves = earlier.get("waves", [])
         if len(waves) == self._group.size and not self._settings.wave:
             return Candidate(way, min(1 if way == "plain" else self._largest, *waves))

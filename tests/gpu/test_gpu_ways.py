@@ -79,6 +79,22 @@ def test_a_rigged_timer_picks_each_way_in_turn_and_they_agree(tmp_path, pictures
         torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-5, rtol=1e-4)
 
 
+def test_unequal_clients_with_batch_norm_get_patches_but_no_streams(tmp_path, pictures, favour):
+    def model(shape, classes):
+        convolution, *rest = rigged_convnet(shape, classes)
+        return nn.Sequential(convolution, nn.BatchNorm2d(4), *rest)
+
+    settings = pictures | {"model": model, "algo": "fedavg", "tau": None, "local_epochs": 1, "batch_size": 6}
+    favour("streams")
+    assert way_of(run(tmp_path / "streams", **settings, rounds=1))[0] == "grouped"
+    forget()
+    favour("patches")
+    found = run(tmp_path / "patches", **settings)
+    assert way_of(found)[0] == "patches"
+    expected = run(tmp_path / "cpu", **settings, device="cpu", engine="plain")
+    torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-4, rtol=1e-4)
+
+
 def test_the_first_choice_holds_for_the_same_command_and_for_a_resume(tmp_path, pictures, favour):
     favour("patches")
     part = run(tmp_path / "part", **pictures, rounds=1)
