@@ -182,6 +182,7 @@ class Parent(Algorithm):
     def gain(self): return 18
 
 def make(depth):
+    @dataclass(frozen=True)
     class Net(Parent):
         "Words."
         @torch.no_grad()

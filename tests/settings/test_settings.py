@@ -103,7 +103,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_estimate(tmp_path, capsys):
         ("lr = [0.1, 0.2]", "fedsim sweep"),
         ("[training]\nlr = 0.1", "table"),
         ("lr: 0.1", "as TOML"),
-        (f"seed = {10**400}", "whole number"),
+        (f"seed = {10**400}", "--seed is limited to 4,294,967,295"),
         ('out = "a\\u0000"', "--out takes text"),
     ],
 )
