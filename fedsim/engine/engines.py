@@ -120,7 +120,9 @@ class Engine(ABC):
     def _gradients(self, losses: Tensor, shares: Tensor, weights: list[Any]) -> list[Tensor | None]:
         """Each weight's gradient of the sum of `losses * shares`, or None if autograd has none for it."""
         leaves = [self._leaf(weight) for weight in weights]
-        return list(torch.autograd.grad(losses, leaves, shares, allow_unused=True))
+        # Given `shares` as the gradient of `losses`, torch would import SymPy to compare their shapes.
+        total = losses.flatten() @ shares.flatten()
+        return list(torch.autograd.grad(total, leaves, allow_unused=True))
 
     def _keep_buffers(self, views: Views) -> None:
         """Store what the model has done to its buffers in the clients' rows."""

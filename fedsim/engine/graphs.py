@@ -1,6 +1,7 @@
 """Replaying a step, or a part of a round's boundary, as a CUDA graph: one launch, and no Python."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -15,7 +16,8 @@ from fedsim.util.tensors import Rows
 Key = tuple[str, *tuple[Hashable, ...]]
 """The kind of work, such as "step", and then all else that decides its kernels and their memory."""
 Work = Callable[[], None]
-_MOST_GRAPHS = 256
+_MOST_GRAPHS = 128
+"""Of each kind, so that cohorts of many sizes leave room for the steps."""
 
 
 class Eager:
@@ -64,6 +66,7 @@ class Graphs(Eager):
         # Graphs run one after another and leave nothing alive in the pool, so they can share it.
         self._pool = torch.cuda.graph_pool_handle()
         self._warm: set[Key] = set()
+        self._captures: Counter[str] = Counter()
         self._unchecked: dict[Key, torch.cuda.CUDAGraph] = {}
         self._trusted: dict[Key, torch.cuda.CUDAGraph] = {}
 
@@ -80,7 +83,7 @@ class Graphs(Eager):
             return True
         if key in self._unchecked:
             return self._first_replay(key, work, written())
-        if not self.replays(key[0]) or len(self._trusted) + len(self._unchecked) >= _MOST_GRAPHS:
+        if not self.replays(key[0]) or self._captures[key[0]] >= _MOST_GRAPHS:
             work()
         elif key not in self._warm:
             self._on_capture_stream(work)
@@ -147,6 +150,7 @@ class Graphs(Eager):
             self._give_up(f"a {key[0]} cannot be captured ({str(cause).splitlines()[0]})")
         else:
             self._unchecked[key] = graph
+            self._captures[key[0]] += 1
 
     def _first_replay(self, key: Key, work: Work, written: Rows) -> bool:
         graph = self._unchecked.pop(key)

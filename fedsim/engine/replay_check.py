@@ -48,8 +48,10 @@ def _compare(
     """Measure each tensor's error against how far the eager run moved it."""
     if torch.equal(eager, replayed) or not eager.isfinite().all():
         return None
-    moves = torch.atleast_2d(eager.double() - start.double().nan_to_num()).flatten(1)
-    errors = torch.atleast_2d(replayed.double() - eager.double()).flatten(1)
+    # Flat sums and counters are one row. Integers are compared as fractions.
+    dtype = eager.dtype if eager.is_floating_point() else torch.float64
+    moves = torch.atleast_2d((eager - start.nan_to_num()).to(dtype)).flatten(1)
+    errors = torch.atleast_2d((replayed - eager).to(dtype)).flatten(1)
     spans = {key: slice(None)}
     if moves.shape[1] == max(span.stop for span in weights.values()):
         spans = {f"{key} of {name}": span for name, span in weights.items()}
@@ -62,4 +64,4 @@ def _compare(
 
 
 def _root_mean_square(values: Tensor) -> float:
-    return float(values.square().sum() / max(1, values.numel())) ** 0.5
+    return float(values.norm()) / max(1, values.numel()) ** 0.5

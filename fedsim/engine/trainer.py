@@ -1,19 +1,24 @@
 """A wave's local steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from fedsim.engine.engines import Engine
+from fedsim.engine.engines import Engine, Tuned
 from fedsim.engine.facts import ModelFacts
 from fedsim.engine.feed import Feed
 from fedsim.engine.graphs import Eager
 from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.experiment.batches import Draws
 from fedsim.state.hooks import Hooks
+from fedsim.state.layout import Views
 from fedsim.state.wave import Wave, WaveRows
 from fedsim.tasks.task import Task
 from fedsim.util.tensors import Rows, cloned, copy_rows
@@ -32,7 +37,7 @@ class Segment(NamedTuple):
 class Trainer:
     """Takes local steps on any wave's rows: draw a batch, find the gradient, correct it, and descend.
 
-    It owns no tensors. A step reads only the wave's rows and table, so on a GPU it is replayed as a graph.
+    A step reads only the wave's rows and table, so on a GPU it is replayed as a graph.
     """
 
     def __init__(
@@ -44,7 +49,9 @@ class Trainer:
         hooks: Hooks,
         feed: Feed,
         graphs: Eager,
+        low_rank_slots: Sequence[int] = (),
     ) -> None:
+        """`low_rank_slots` number the dense weights that may be kept as `LowRankLayers`."""
         self._engine = engine
         self._task = task
         self._facts = facts
@@ -53,6 +60,8 @@ class Trainer:
         self.feed = feed
         self._graphs = graphs
         self._plain_descent = optimizer.is_plain_descent and not hooks.algorithm.overrides("correct")
+        self._low_rank_slots = low_rank_slots if isinstance(engine, Tuned) else ()
+        self._low_rank: LowRankLayers | None = None
         self.steps = {"taken": 0, "replayed": 0}
         """How many steps this worker has taken, and how many of them were replays of a CUDA graph."""
 
@@ -63,6 +72,9 @@ class Trainer:
     def train(self, wave: Wave, draws: Draws, heartbeat: Callable[[], None], update: bool = True) -> None:
         """Take the steps that `begin` was given. Without `update`, leave the gradient and do not move."""
         self._engine.layout.set_training(True)
+        low_rank = self._low_rank_layers(wave.rows) if update and len(wave) > 1 else None
+        if low_rank:
+            low_rank.begin(wave.views.model)
         finished: list[tuple[Rows, Rows]] = []
         active = len(wave)
         width = draws.sample.shape[2]
@@ -78,13 +90,24 @@ class Trainer:
                 finished.append((cloned(rows), rows))
             active = still_active
             for segment in segments:
-                step = partial(self._step, wave.rows, segment, update)
-                written = partial(_written, wave.rows, segment)
-                replayed = self._graphs.run(("step", wave.rows, segment, update), step, written)
+                step = partial(self._step, wave.rows, segment, update, low_rank)
+                written = partial(_written, wave.rows, segment, low_rank)
+                replayed = self._graphs.run(("step", wave.rows, segment, update, low_rank), step, written)
                 self.steps["taken"] += 1
                 self.steps["replayed"] += 1 if replayed else 0
         for saved, rows in finished:
             copy_rows(saved, into=rows)
+        if low_rank:
+            low_rank.finish(wave.views.model)
+
+    def _low_rank_layers(self, rows: WaveRows) -> LowRankLayers | None:
+        """One set serves all waves, since they train in turn."""
+        if self._low_rank is None and self._low_rank_slots:
+            shape = rows.shape
+            dtype = torch.bfloat16 if self._engine.bf16 else self._engine.layout.dtype
+            views = rows.views(0, shape.clients).model
+            self._low_rank = LowRankLayers(views, self._low_rank_slots, shape.steps, shape.width, dtype)
+        return self._low_rank
 
     def _segments(self, sizes: list[int], width: int, any_filler: bool) -> list[Segment]:
         """Split one step into runs of clients that can share it. Finished clients come last in `sizes`."""
@@ -108,7 +131,7 @@ class Trainer:
             low = high
         return segments
 
-    def _step(self, rows: WaveRows, segment: Segment, update: bool) -> None:
+    def _step(self, rows: WaveRows, segment: Segment, update: bool, low_rank: LowRankLayers | None) -> None:
         table = rows.table
         if segment.low == 0:
             table.advance()
@@ -118,7 +141,15 @@ class Trainer:
         batch = self.feed.batch(table.sample[drawn], table.variant[drawn], real)
         rates = views.clients.lr
         descend = rates if update and self._plain_descent else None
-        outcome = self._engine.gradient(views.model, batch, self._task, views.grad_views, descend)
+        scope: AbstractContextManager[tuple[Views, list[Tensor]]] = nullcontext(
+            (views.model, views.grad_views)
+        )
+        if low_rank:
+            scope = low_rank.step(
+                views.model, views.grad_views, segment.low, table.cursor - 1, segment.width, rates
+            )
+        with scope as (model, into):
+            outcome = self._engine.gradient(model, batch, self._task, into, descend)
         views.tensors["scores"].add_(outcome.scores)
         if update:
             self._optimizer.clip(views.grad)
@@ -127,5 +158,6 @@ class Trainer:
             self._optimizer.step(views.tensors["weights"], views.grad, views.parts, rates, outcome.untouched)
 
 
-def _written(rows: WaveRows, segment: Segment) -> Rows:
-    return rows.views(segment.low, segment.high).tensors | {"cursor": rows.table.cursor}
+def _written(rows: WaveRows, segment: Segment, low_rank: LowRankLayers | None) -> Rows:
+    factors = low_rank.tensors() if low_rank else {}
+    return rows.views(segment.low, segment.high).tensors | factors | {"cursor": rows.table.cursor}

@@ -54,9 +54,10 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
 
 
 def _keeps_python_state(hooks: Hooks) -> bool:
-    """Whether a round changes a global, a closure's variable or a class's attribute that the hooks use."""
+    """Whether a round changes a global, a closure's variable or an attribute that the hooks use."""
     holder = nn.Module()
-    vars(holder)["algorithm"] = type(hooks.algorithm)
+    vars(holder)["algorithm"] = hooks.algorithm
+    vars(holder)["its class"] = type(hooks.algorithm)
     before = Snapshot(holder)
     hooks.rehearse()
     has_iterator = any(isinstance(value, Iterator) for value in before.values.values())

@@ -56,6 +56,7 @@ class Trials:
     room: GpuRoom
     clients: int
     """How many a worker trains in a round."""
+    low_rank_slots: list[int]
 
     def conditions(self) -> list[object]:
         """What the times depend on, beside the card, the code and the model."""
@@ -66,7 +67,7 @@ class Trials:
             [dataset.input_shape, dataset.images, dataset.augment],
             [self._shape(self.clients), has_short_batches(self.experiment.plan)],
             [optimizer.optimizer, optimizer.nesterov, terms, self._corrects],
-            [self.graphs.replays("step"), self.facts.channels_last, self.room.wave],
+            [self.graphs.replays("step"), self.facts.channels_last, self.room.wave, self.low_rank_slots],
         ]
 
     def seconds(self, engine: Engine, wave: int) -> float | None:
@@ -109,7 +110,9 @@ class Trials:
         )
         optimizer = RowOptimizer(self.experiment.settings.optimizer)
         graphs = self.graphs.for_trial()
-        trainer = Trainer(engine, problem.task, self.facts, optimizer, hooks, problem.feed, graphs)
+        trainer = Trainer(
+            engine, problem.task, self.facts, optimizer, hooks, problem.feed, graphs, self.low_rank_slots
+        )
 
         samples = np.random.default_rng(0).integers(
             len(problem.feed), size=(shape.steps, clients, shape.width)

@@ -1,6 +1,7 @@
 """Choosing how a run's waves are run, and how large they are: by shapes on a CPU, by timing on a GPU."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from fedsim.startup.memory import Footprint, gpu_room
 from fedsim.startup.timing import Trials, has_short_batches
 from fedsim.startup.verdicts import CachedVerdicts
 from fedsim.startup.ways import PLAIN, Candidate
+from fedsim.startup.wide_layers import find_low_rank_slots
 
 _MOST_ON_STREAMS = 16
 """A graph holds each client's whole step, and capturing it takes the host as long as running them all."""
@@ -32,12 +34,15 @@ class Choice:
     engine: Engine
     way: str
     wave: int
+    low_rank_slots: Sequence[int] = ()
 
     @property
     def facts(self) -> dict[str, Any]:
         """For run.json."""
         uses_numba = self.way == "grouped" and cpu.serves(self.engine.layout.empty(0)["weights"])
-        return {"way": self.way, "numba": uses_numba}
+        slots = self.engine.layout.slots["weights"]
+        low_rank = [slots[number].names[0] for number in self.low_rank_slots]
+        return {"way": self.way, "numba": uses_numba, "low_rank": low_rank}
 
     def identity(self, workers: int) -> dict[str, Any]:
         """For checkpoints. `choose_way` gets it back on a resume."""
@@ -91,9 +96,12 @@ class _Chooser:
         # The smallest card decides.
         self._largest = min(group.all_gather(footprint.largest_wave(group.size, self._room)))
         self._default = PLAIN
+        self._low_rank_slots: list[int] = []
         if isinstance(usual, Tuned):
             wave = min(group.all_gather(footprint.wave(group.size, self._room)))
             self._default = Candidate("grouped", wave)
+            everyones = group.all_gather(set(find_low_rank_slots(spec.experiment, problem)))
+            self._low_rank_slots = sorted(set.intersection(*everyones))
 
     def choose(self, earlier: dict[str, Any]) -> Choice:
         candidates = self._candidates()
@@ -108,8 +116,12 @@ class _Chooser:
         for candidate in ranking:
             engine = self._checked(candidate.way, is_contested=had_choice or candidate != ranking[-1])
             if engine:
-                return Choice(engine, *candidate)
-        return Choice(self._usual, *self._default)
+                return self._choice(engine, candidate)
+        return self._choice(self._usual, self._default)
+
+    def _choice(self, engine: Engine, candidate: Candidate) -> Choice:
+        is_stacked = isinstance(engine, Tuned) and candidate.wave > 1
+        return Choice(engine, *candidate, self._low_rank_slots if is_stacked else ())
 
     def _candidates(self) -> list[Candidate]:
         """In the order of preference."""
@@ -152,7 +164,14 @@ class _Chooser:
     def _timed(self, candidates: list[Candidate]) -> list[Candidate]:
         assert self._room is not None
         trials = Trials(
-            self._experiment, self._problem, self._state, self._facts, self._graphs, self._room, self._clients
+            self._experiment,
+            self._problem,
+            self._state,
+            self._facts,
+            self._graphs,
+            self._room,
+            self._clients,
+            self._low_rank_slots,
         )
 
         def seconds(candidate: Candidate) -> float | None:

@@ -48,6 +48,7 @@ class WaveRows:
         self, layout: Layout, schema: ClientSchema, shape: WaveShape, scratch: "WaveRows | None" = None
     ) -> None:
         """Rows that clients do not keep are borrowed from `scratch`, since waves train one at a time."""
+        self.shape = shape
         self._layout = layout
         self._state_keys = {name: f"state/{name}" for name in _names_of(schema.algorithm)}
         if scratch is None or schema.keeps_model or schema.personal:

@@ -84,7 +84,9 @@ def assemble(
         experiment.plan,
         Batches(experiment.plan, experiment.members, no_lone=facts.smallest_batch > 1),
         store,
-        Trainer(engine, problem.task, facts, optimizer, server.hooks, problem.feed, graphs),
+        Trainer(
+            engine, problem.task, facts, optimizer, server.hooks, problem.feed, graphs, choice.low_rank_slots
+        ),
         TrainMetrics(problem.task.scores, device, earlier["history"]["round"] if earlier else 0),
         graphs,
         control,

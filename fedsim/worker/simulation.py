@@ -60,6 +60,7 @@ class Simulation:
         self._evaluator = parts.evaluator
         self._engine = parts.engine
         self._identity = parts.identity
+        self._facts = parts.facts
         self._metrics = parts.federation.clients.metrics
         self._history = History()
         self._clock = Clock(settings.network, self._plan.clients, settings.rounds.seed)
@@ -241,6 +242,7 @@ class Simulation:
             samples=self._history.samples,
         )
         self._report(started)
+        self._report(events.Facts(self._facts))
 
     def _note(self, text: str) -> None:
         self._notes.append(text)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.engine.stacked import filler, kernels
+from fedsim.engine.stacked import filler, kernels, low_rank
 from fedsim.engine.stacked.tensor import (
     Counter,
     Operand,
@@ -34,6 +34,9 @@ def _linear(input: Stacked, weight: Stacked, bias: Operand | None = None) -> Sta
     rows = input.rows
     matrix = weight.rows
     offset = None if bias is None else rows_of(bias, len(rows))
+    shared = low_rank.standing_for(matrix)
+    if shared is not None:
+        return Stacked(shared.linear(rows, matrix, offset))
     # An input that is itself a weight may have taken its step by the time the factors are multiplied.
     factors = None if shares_memory(rows, matrix) else weight.factors
     if rows.ndim == 3:

@@ -1,0 +1,89 @@
+"""Finding the dense layers that a wave can train without a copy for each client."""
+
+import torch
+
+from fedsim.adapter.repeatable import NoDropout
+from fedsim.adapter.snapshot import undone
+from fedsim.engine.engines import Tuned
+from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.stacked.low_rank import LowRankLayers
+from fedsim.experiment.experiment import Experiment
+from fedsim.orders import Order, order_of
+from fedsim.startup.build import Problem
+from fedsim.tasks.task import Batch
+from fedsim.util.seeding import reseeded
+from fedsim.util.tensors import Rows, cloned
+
+_WIDE = 2**18
+_CLIENTS = 2
+_STEPS = 2
+_SAMPLES = 4
+_RATE = 0.01
+# As for any gradient in fp32, where a ReLU that rounding flips can move it by so much.
+_LIMIT = 0.03
+
+
+def find_low_rank_slots(experiment: Experiment, problem: Problem) -> list[int]:
+    """The weights, by number, for which `LowRankLayers` saves work and is seen to take the right steps."""
+    layout = problem.layout
+    plan = experiment.plan
+    algorithm = experiment.settings.algorithm
+    start_alike = order_of(algorithm).receive is Order.receive
+    descends = RowOptimizer(experiment.settings.optimizer).is_plain_descent and not algorithm.overrides(
+        "correct"
+    )
+    # On a CPU the layer stays in the cache, and the factors cost as much as they save.
+    if layout.device.type != "cuda" or not start_alike or not descends:
+        return []
+    rank = int(plan.steps.max()) * max(int(plan.batch.max()), 2)
+    return [
+        number
+        for number, slot in enumerate(layout.slots["weights"])
+        if slot.span.stop <= layout.shared["weights"]
+        and len(slot.shape) == 2
+        and slot.shape.numel() >= _WIDE
+        and 2 * rank <= min(slot.shape)
+        and takes_the_same_steps(problem, number)
+    ]
+
+
+def takes_the_same_steps(problem: Problem, number: int) -> bool:
+    """Whether each weight moves as it does when this one has its copies."""
+    layout = problem.layout
+    start = {kind: row.repeat(_CLIENTS, 1) for kind, row in layout.read().items()}
+    try:
+        with undone(layout.module), NoDropout(), reseeded(0):
+            expected = _moves(problem, cloned(start), [])
+            found = _moves(problem, cloned(start), [number])
+    except Exception:
+        return False
+    # A bias before BatchNorm moves by rounding alone.
+    floor = 1e-4 * expected.norm()
+    spans = [slot.span for slot in layout.slots["weights"]]
+    return all(
+        torch.dist(found[:, s], expected[:, s]) <= _LIMIT * expected[:, s].norm() + floor for s in spans
+    )
+
+
+def _moves(problem: Problem, rows: Rows, slots: list[int]) -> torch.Tensor:
+    """How far a few steps of plain descent move each client's weights."""
+    layout = problem.layout
+    engine = Tuned(layout, bf16=False)
+    views = layout.views(rows)
+    before = rows["weights"].clone()
+    grad = torch.zeros_like(before)
+    grad_views = [slot.view(grad) for slot in layout.slots["weights"]]
+    rates = before.new_full((_CLIENTS, 1), _RATE)
+    inputs = problem.feed.spread(_STEPS * _CLIENTS * _SAMPLES).unflatten(0, (_STEPS, _CLIENTS, _SAMPLES))
+    layers = LowRankLayers(views, slots, _STEPS, _SAMPLES, layout.dtype)
+    layers.begin(views)
+    layout.set_training(True)
+    for step in range(_STEPS):
+        targets = problem.task.made_up_targets(_CLIENTS * _SAMPLES, step).to(layout.device)
+        batch = Batch(inputs[step].clone(), targets.unflatten(0, (_CLIENTS, _SAMPLES)))
+        step_number = torch.tensor([step], device=layout.device)
+        with layers.step(views, grad_views, 0, step_number, _SAMPLES, rates) as (model, into):
+            engine.gradient(model, batch, problem.task, into)
+        rows["weights"] -= _RATE * grad
+    layers.finish(views)
+    return rows["weights"] - before
