@@ -69,6 +69,8 @@ class Footprint:
     experiment: Experiment
     state: AlgorithmState
     facts: ModelFacts
+    low_rank: int = 0
+    """Of one client's weights, the bytes that its steps never touch, since the wave shares them."""
 
     @property
     def batch(self) -> int:
@@ -103,7 +105,8 @@ class Footprint:
         plan = self.experiment.plan
         if settings.deterministic:
             return 1
-        fits = (room.wave if room else _CPU_WAVE) // self.client
+        # A CPU's limit is its cache, which such a layer's rows and gradients never enter.
+        fits = room.wave // self.client if room else _CPU_WAVE // (self.client - 3 * self.low_rank)
         return max(1, min(settings.wave or fits, math.ceil(plan.cohort_size / workers)))
 
     def store_fits(self, workers: int, way: str, wave: int, room: GpuRoom) -> bool:

@@ -92,16 +92,19 @@ class _Chooser:
         self._checks = checks
         self._clients = math.ceil(spec.experiment.plan.cohort_size / group.size)
         self._room = gpu_room(spec.preflight.placement, problem.layout.device)
-        footprint = Footprint(spec.experiment, state, self._facts)
+        self._low_rank_slots: list[int] = []
+        if isinstance(usual, Tuned):
+            everyones = group.all_gather(set(find_low_rank_slots(spec.experiment, problem)))
+            self._low_rank_slots = sorted(set.intersection(*everyones))
+        weights = problem.layout.slots["weights"]
+        shared = sum(weights[number].shape.numel() for number in self._low_rank_slots)
+        footprint = Footprint(spec.experiment, state, self._facts, shared * problem.layout.dtype.itemsize)
         # The smallest card decides.
         self._largest = min(group.all_gather(footprint.largest_wave(group.size, self._room)))
         self._default = PLAIN
-        self._low_rank_slots: list[int] = []
         if isinstance(usual, Tuned):
             wave = min(group.all_gather(footprint.wave(group.size, self._room)))
             self._default = Candidate("grouped", wave)
-            everyones = group.all_gather(set(find_low_rank_slots(spec.experiment, problem)))
-            self._low_rank_slots = sorted(set.intersection(*everyones))
 
     def choose(self, earlier: dict[str, Any]) -> Choice:
         candidates = self._candidates()

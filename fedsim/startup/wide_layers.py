@@ -27,13 +27,12 @@ def find_low_rank_slots(experiment: Experiment, problem: Problem) -> list[int]:
     """The weights, by number, for which `LowRankLayers` saves work and is seen to take the right steps."""
     layout = problem.layout
     plan = experiment.plan
-    algorithm = experiment.settings.algorithm
+    settings = experiment.settings
+    algorithm = settings.algorithm
     start_alike = order_of(algorithm).receive is Order.receive
-    descends = RowOptimizer(experiment.settings.optimizer).is_plain_descent and not algorithm.overrides(
-        "correct"
-    )
-    # On a CPU the layer stays in the cache, and the factors cost as much as they save.
-    if layout.device.type != "cuda" or not start_alike or not descends:
+    descends = RowOptimizer(settings.optimizer).is_plain_descent and not algorithm.overrides("correct")
+    has_waves = not settings.engine.deterministic and settings.engine.wave != 1 and plan.cohort_size > 1
+    if not (start_alike and descends and has_waves):
         return []
     rank = int(plan.steps.max()) * max(int(plan.batch.max()), 2)
     return [

@@ -43,7 +43,7 @@ def loop(function: Callable[..., None]) -> Callable[..., None]:
 
     def run(count: int, *args: Any) -> None:
         plain = [arg.detach().view(-1).numpy() if isinstance(arg, Tensor) else arg for arg in args]
-        if not compiled.signatures:
+        if not compiled.overloads:
             # Only saving the code can fail so, as on a full disk, and by then it is ready to use.
             with suppress(OSError):
                 compiled(0, 0, *plain)
