@@ -18,6 +18,11 @@ pytestmark = pytest.mark.gpu
 
 SHORT = {"dataset": "synthetic", "train_samples": 600, "test_samples": 200, "model": "lenet", "augment": True}
 SHORT |= {"rounds": 4, "tau": 4, "batch_size": 16, "lr": 0.01, "precision": "fp32"}
+ON_ITS_OWN_HOST = f"""
+import os, runpy, socket
+socket.gethostname = lambda: os.environ["NCCL_HOSTID"]
+runpy.run_path({str(ROOT / "run_sim.py")!r}, run_name="__main__")
+"""
 
 
 def run(folder, **changes):
@@ -78,10 +83,12 @@ def test_two_nccl_ranks_on_one_card_agree_with_one(tmp_path, changes):
     group = "--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()
     env = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
     env |= {f"NCCL_{transport}_DISABLE": "1" for transport in ("P2P", "SHM", "IB")}
+    script = tmp_path / "on_its_own_host.py"
+    script.write_text(ON_ITS_OWN_HOST)
     with ExitStack() as stack:
         agents = []
         for node in (0, 1):
-            words = *group, "--node-rank", node, ROOT / "run_sim.py", *as_flags(settings)
+            words = *group, "--node-rank", node, script, *as_flags(settings)
             own = env | {"NCCL_HOSTID": f"host{node}"}
             agents.append(stack.enter_context(torchrun(*words, cwd=tmp_path, env=own)))
         errors = [agent.communicate(timeout=PATIENCE)[1] for agent in agents]
@@ -94,10 +101,11 @@ def test_two_nccl_ranks_on_one_card_agree_with_one(tmp_path, changes):
 
 
 def test_workers_that_share_a_gpu_use_gloo(tmp_path, gpus):
+    """Under Overlap, Gloo's sums run while steps are captured."""
     gpus.use(1)
-    shared = run(tmp_path / "shared", workers=2)
+    shared = run(tmp_path / "shared", algo="overlap", workers=2)
     assert shared.info["backend"] == "gloo"
-    assert_agree(shared, run(tmp_path / "cpu", device="cpu"))
+    assert_agree(shared, run(tmp_path / "cpu", algo="overlap", device="cpu", workers=1))
 
 
 @pytest.mark.parametrize("model", ["cnn", "cnn2"])

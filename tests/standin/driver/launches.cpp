@@ -31,6 +31,12 @@ bool fits_the_device(dim3 grid, dim3 block, size_t shared_memory) {
          shared_memory <= limits.sharedMemPerBlockOptin;
 }
 
+// Gloo's threads move a sum between host and device while the next step is captured. That is none of its work.
+bool is_other_threads_transfer(const std::string& kind, const std::string& detail) {
+  bool is_transfer = kind == "copy" && detail.rfind("to-", 0) == 0;
+  return is_transfer && open_capture()->thread != std::this_thread::get_id();
+}
+
 }  // namespace
 
 cudaError_t standin::launch(cudaStream_t stream, const std::string& kind, const std::string& detail) {
@@ -43,7 +49,7 @@ cudaError_t standin::launch(cudaStream_t stream, const std::string& kind, const 
     log("node", kind + " " + detail);
     return cudaSuccess;
   }
-  if (open_capture()) {
+  if (open_capture() && !is_other_threads_transfer(kind, detail)) {
     log_fault("work escapes the capture: " + kind + " " + detail);
   }
   log(kind, detail);

@@ -5,6 +5,7 @@
 
 #include <mutex>
 #include <string>
+#include <thread>
 
 // Makes the calling function return an error at once.
 #define CHECK(call)                 \
@@ -17,6 +18,7 @@ struct CUgraph_st {
   unsigned long long id;
   bool broken = false;
   size_t nodes = 0;
+  std::thread::id thread = std::this_thread::get_id();
 };
 
 struct CUstream_st {
