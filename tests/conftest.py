@@ -57,6 +57,13 @@ def gpus(request):
     assert control.unexpected_faults() == []
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch, tmp_path):
+    """Runs take the first way on any card, and share no cached check. test_gpu_ways.py times the ways."""
+    monkeypatch.setenv("FEDSIM_TIMING", "0")
+    monkeypatch.setenv("FEDSIM_STARTUP_CACHE", f"{tmp_path}-startup")
+
+
 @pytest.fixture
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
