@@ -11,6 +11,7 @@ from fedsim.exchange.collectives import Channel
 from fedsim.exchange.message import MessageLayout
 from fedsim.optim.exchange import Exchange
 from fedsim.orders import order_of
+from fedsim.orders.guard import Guard
 from fedsim.state.hooks import Hooks, blank_clients
 from fedsim.state.layout import KINDS, STATISTICS, Layout, add_flat_
 from fedsim.state.server import ServerState
@@ -109,10 +110,13 @@ class Client:
         self._row.lr.fill_(latest_rate)
         self._row.reach.fill_(reach)
         self.hooks.server.lr = mean_rate
-        self._order.play(self)
+        self._guard().play()
         self.round_index += 1
-        self._order.receive(self, self._row)
+        self._guard().receive(self._row)
         self.layout.write(self._local)
+
+    def _guard(self) -> Guard[Clients]:
+        return Guard(self._order, self, holds_mean=lambda: self.exchange.wait() is not None)
 
     def trained_waves(self) -> Iterable[Clients]:
         """The user's loop has taken the steps already."""
@@ -122,7 +126,8 @@ class Client:
         return [self._row]
 
     def download(self, wave: Clients) -> None:
-        copy_rows(self.server.download().model, into=self._local_parts)
+        download = self.server.download(with_statistics=not self._order.keeps_model)
+        copy_rows(download.model, into=self._local_parts)
 
     def keep(self, wave: Clients) -> None:
         """A rank's one client never leaves its row."""

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
+from fedsim.errors import BadInput
 from fedsim.network.clock import Mode
 
 Wave = TypeVar("Wave")
@@ -17,13 +18,16 @@ class Worker(Protocol[Wave]):
     """The rounds finished before this one."""
 
     def trained_waves(self) -> Iterable[Wave]:
-        """Each wave in turn, after `Order.receive` and its local steps. The next one may reuse its memory."""
+        """Each wave in turn, after `Order.receive` and its local steps. Loop over them once a round.
+
+        The next one may reuse its memory, so `send` or `keep` each wave inside the loop.
+        """
 
     def waves(self) -> Iterable[Wave]:
-        """The same waves again, as they were kept."""
+        """The same waves again, as they were kept. Only for an order that `keeps_model`."""
 
     def download(self, wave: Wave) -> None:
-        """Give these clients the server's model."""
+        """Give these clients the server's model. Under `keeps_model` their BatchNorm statistics stay."""
 
     def keep(self, wave: Wave) -> None:
         """Have these clients remember their state, without sending anything."""
@@ -32,10 +36,10 @@ class Worker(Protocol[Wave]):
         """Call the algorithm's `send`, add the messages to this round's mean, and `keep`."""
 
     def commit(self) -> None:
-        """The round can no longer be called off. Call it once, after training and before any `update`."""
+        """The round can no longer be called off. Call it once, after training, before the two below."""
 
     def start_mean(self) -> None:
-        """Begin to average what was sent, over all workers. It runs in the background."""
+        """Begin to average over all workers, in the background. Every wave must have sent in this round."""
 
     def update(self) -> None:
         """Wait for the mean that was started, and call the algorithm's `update`. Without one, do nothing."""
@@ -45,16 +49,23 @@ class Order(ABC):
     """When clients receive, when they send, and when the server moves.
 
     An algorithm takes one with `order = MyOrder`. It has no state: a mean that is still in flight at the end
-    of a round belongs to the worker, which checkpoints it. A worker has room for one such mean.
+    of a round belongs to the worker, which checkpoints it. A worker has room for one such mean,
+    so `update` comes before the next `send`.
     """
 
     keeps_model: ClassVar[bool] = False
     """Clients go on from their own models, so all train in every round. The global model is their mean."""
     mode: ClassVar[Mode] = "blocking"
-    """How the simulated clock times the round."""
+    """For the simulated clock: the next steps wait for a mean ("blocking"), or hide it ("overlapped")."""
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise BadInput(
+            f"{type(self).__name__} sets `self.{name}`, which a resume would lose. "
+            "An order has no state: go by `worker.round_index`"
+        )
 
     def receive(self, worker: Worker[Any], wave: Any) -> None:
-        """Prepare a wave for its local steps."""
+        """Prepare a wave for its local steps: `download`, or leave clients with the models that they kept."""
         worker.download(wave)
 
     @abstractmethod

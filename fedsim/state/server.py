@@ -48,8 +48,11 @@ class ServerState:
         """Call the algorithm's `init` on the model as it is now."""
         self.hooks = Hooks(self._algorithm, self.shared["weights"][0], self._clients, self._seed)
 
-    def download(self) -> Download:
-        return Download(self.shared)
+    def download(self, with_statistics: bool) -> Download:
+        """Clients that keep their models take statistics only once, since the server's never move."""
+        if with_statistics:
+            return Download(self.shared)
+        return Download({kind: row for kind, row in self.shared.items() if kind not in STATISTICS})
 
     def tensors(self) -> Rows:
         """All that a round may change, under the names that a message to the user gives."""

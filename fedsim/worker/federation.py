@@ -89,12 +89,13 @@ class Federation:
         exchange = self.lockstep.exchange if self.lockstep and in_lockstep else self.rounds.exchange
         buffers = self.server.statistics.get("buffers")
         statistics = 0 if buffers is None else buffers.nbytes
+        means = 1 if in_lockstep else self.rounds.means_started
         return Round(
             number=round_index + 1,
             clients=cohort,
             steps=self.plan.steps[cohort],
-            up=exchange.uplink.nbytes + statistics,
-            down=self.server.hooks.server.x.nbytes + statistics,
+            up=means * (exchange.uplink.nbytes + statistics),
+            down=means * (self.server.hooks.server.x.nbytes + statistics),
             mode=Lockstep.mode if in_lockstep else self.rounds.order.mode,
             summable=exchange.uplink.summable,
         )
@@ -123,7 +124,12 @@ class Federation:
 
     def state_dict(self) -> dict[str, Any]:
         """What every worker holds alike. What clients keep is in their store."""
-        return self._server_state() | {"in_flight": self.rounds.exchange.wait(), "secret": self.secret}
+        exchange = self.rounds.exchange
+        return self._server_state() | {
+            "in_flight": exchange.wait(),
+            "in_flight_round": exchange.started.round_index,
+            "secret": self.secret,
+        }
 
     def load_state_dict(self, state: dict[str, Any], rounds_finished: int) -> None:
         own = self._server_state()
@@ -140,7 +146,9 @@ class Federation:
             copy_rows(tensors, into=own[name])
         self.clients.store.restore(state["clients"])
         if state["in_flight"] is not None:
-            self.rounds.exchange.restore(state["in_flight"], When(rounds_finished - 1))
+            # Earlier checkpoints do not say, and their means are all from the last round.
+            started = state.get("in_flight_round", rounds_finished - 1)
+            self.rounds.exchange.restore(state["in_flight"], When(started))
 
     def _server_state(self) -> dict[str, Rows]:
         server = self.server

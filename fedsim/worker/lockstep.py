@@ -74,7 +74,7 @@ class LockstepWorker:
         with suppress(Stopped):
             for wave in self._clients.waves(self._cohort, step):
                 self._clients.load(wave)
-                self._clients.receive(wave, self._server.download())
+                self._clients.receive(wave, self._server.download(with_statistics=True))
                 draws = self._draws[int(wave.ids[0])].at(step, len(wave))
                 rates = self._rates[step : step + 1].repeat(len(wave), axis=1)
                 self._clients.train(wave, draws, rates, When(self._round_index, step), update=False)

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from fedsim.engine.graphs import Eager
-from fedsim.errors import Stopped, require
+from fedsim.errors import Stopped
 from fedsim.exchange.exchange import Exchange
 from fedsim.exchange.uplink import When
 from fedsim.experiment.plan import Plan
 from fedsim.orders import Order
+from fedsim.orders.guard import Guard
 from fedsim.state.server import ServerState
 from fedsim.state.wave import Wave
 from fedsim.util.tensors import Rows
@@ -50,24 +51,32 @@ class RoundWorker:
         self._drift: Drift | None = None
         self._has_sent = False
         """Whether the next mean has any of this worker's messages yet."""
-        self._is_committed = False
+        self._wave_is_new = False
+        """Whether the wave in hand has yet to take the first steps of the run."""
+        self.means_started = 0
+        """In the latest round."""
 
     def play(self, round_index: int, cohort: np.ndarray, drift: Drift | None) -> None:
         self.round_index = round_index
         self._cohort = cohort
         self._drift = drift
-        self._is_committed = False
-        self.order.play(self)
-        self._require_commit("returns")
+        guard = self._guard()
+        guard.play()
+        self.means_started = guard.means_started
         self._store.commit()
         self._drift = None
+
+    def _guard(self) -> Guard[Wave]:
+        return Guard(self.order, self, holds_mean=lambda: self.exchange.wait() is not None)
 
     def trained_waves(self) -> Iterator[Wave]:
         # A worker that is told to stop goes straight on to `commit`, where all of them learn of it.
         with suppress(Stopped):
             for wave in self._clients.waves(self._cohort):
                 self._clients.load(wave)
-                self.order.receive(self, wave)
+                self._wave_is_new = self.round_index == 0
+                self._guard().receive(wave)
+                self._wave_is_new = False
                 draws = self._clients.draws(wave, self.round_index)
                 self._clients.train(wave, draws, self._rates(wave), When(self.round_index))
                 if self._drift:
@@ -83,7 +92,8 @@ class RoundWorker:
             yield wave
 
     def download(self, wave: Wave) -> None:
-        self._clients.receive(wave, self._server.download())
+        with_statistics = self._wave_is_new or not self.order.keeps_model
+        self._clients.receive(wave, self._server.download(with_statistics))
 
     def keep(self, wave: Wave) -> None:
         self._store.keep(wave, self._store.schema.kept_after_round)
@@ -110,15 +120,8 @@ class RoundWorker:
     def commit(self) -> None:
         self._control.confirm()
         self._store.commit()
-        self._is_committed = True
-
-    def _require_commit(self, action: str) -> None:
-        # Otherwise a stop would leave a round half done, and the checkpoint would hold it.
-        name = type(self.order).__name__
-        require(self._is_committed, f"{name}.play must call `worker.commit()` before it {action}")
 
     def start_mean(self) -> None:
-        self._require_commit("calls `start_mean`")
         # A private round that nobody joins still adds its noise.
         if len(self._cohort) or self._plan.poisson:
             if not self._has_sent:
@@ -127,7 +130,6 @@ class RoundWorker:
             self._has_sent = False
 
     def update(self) -> None:
-        self._require_commit("calls `update`")
         mean = self.exchange.take()
         if mean is not None:
             rate = self._plan.mean_rate(self.exchange.started.round_index)
