@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.engine.facts import ModelFacts
-from fedsim.engine.stacked import convolution, filler, rules  # noqa: F401  (two of them register the rules)
+from fedsim.engine.stacked import convolution, filler, low_rank, rules  # noqa: F401  (some register the rules)
 from fedsim.engine.stacked.kernels import Factors, product
 from fedsim.engine.stacked.staging import Staging
 from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_memory
@@ -40,8 +40,8 @@ class Engine(ABC):
     layout: Layout
     bf16: bool
 
-    def ignores_filler(self, facts: ModelFacts) -> bool:
-        """Whether a short batch may be filled up on this engine, without any change to the step."""
+    def ignores_filler(self, facts: ModelFacts, width: int) -> bool:
+        """Whether a short batch may be filled up to `width` on this engine, with no change to the step."""
         return facts.ignores_filler
 
     @contextmanager
@@ -252,8 +252,8 @@ class Tuned(Engine):
 
     name: ClassVar[str] = "tuned"
 
-    def ignores_filler(self, facts: ModelFacts) -> bool:
-        return facts.ignores_filler or facts.mixes_only_in_batch_norm
+    def ignores_filler(self, facts: ModelFacts, width: int) -> bool:
+        return facts.ignores_filler or (facts.mixes_only_in_batch_norm and width >= filler.NARROWEST)
 
     @cached_property
     def _staging(self) -> Staging:
@@ -287,7 +287,9 @@ class Tuned(Engine):
         if slot.dtype is None:
             raise NotImplementedError(f"it changes the Python number {slot.names[0]}")
         if is_weight:
-            slot.put(Stacked(rows.requires_grad_(torch.is_grad_enabled()), factors=[]))
+            rows.requires_grad_(torch.is_grad_enabled())
+            layer = low_rank.standing_for(rows)
+            slot.put(low_rank.Withheld(rows, layer) if layer else Stacked(rows, factors=[]))
         elif slot.dtype == torch.int64:
             slot.put(Counter(rows))
         else:

@@ -1,5 +1,6 @@
 """Trying a model on a few samples, to learn how its batches may be cut and filled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +37,8 @@ class _Step:
 
 def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
     """Take a few steps on these inputs, and say what they show. An error in the model passes through."""
-    start = layout.read()
+    untrained = layout.read()
+    start = cloned(untrained)
     nudge([start["weights"]])
     engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout, start, inputs[:2]))
     targets = task.made_up_targets(3, offset=-1).to(inputs.device)[None]
@@ -68,7 +70,7 @@ def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
         channels_last=engine.channels_last,
         ignores_filler=ignores_filler,
         mixes_only_in_batch_norm=may_be_masked
-        and _masking_suffices(engine, task, start, inputs[:3], outliers[3]),
+        and _masking_suffices(engine, task, start, untrained, inputs[:3], outliers[3]),
         changes_buffers=changes_buffers,
         smallest_batch=1 if _takes_one_sample(engine, start, inputs, scores.shape[1]) else 2,
         unused=pair.unused,
@@ -104,16 +106,19 @@ class _ChannelsLastFaults(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _masking_suffices(engine: Engine, task: Task, start: Rows, inputs: Tensor, outlier: Tensor) -> bool:
+def _masking_suffices(
+    engine: Engine, task: Task, start: Rows, untrained: Rows, inputs: Tensor, outlier: Tensor
+) -> bool:
     """Whether filler changes nothing in a step once BatchNorm leaves it out."""
     size = len(inputs)
     targets = task.made_up_targets(size + 1, offset=-1).to(inputs.device)[None]
     real = torch.arange(size + 1, device=inputs.device)[None] < size
+    batch = Batch(torch.cat([inputs, outlier[None]])[None], targets, real)
     try:
-        with _MaskedBatchNorm():
-            filled = _step(
-                engine, task, start, Batch(torch.cat([inputs, outlier[None]])[None], targets, real)
-            )
+        with _MaskedBatchNorm(_as_outlier):
+            filled = _step(engine, task, start, batch)
+        with _MaskedBatchNorm(_as_zeros):
+            zeroed = _step(engine, task, untrained, batch)
     except NotImplementedError:
         return False
     short = _step(engine, task, start, Batch(inputs[None], targets[:, :size]))
@@ -121,7 +126,8 @@ def _masking_suffices(engine: Engine, task: Task, start: Rows, inputs: Tensor, o
     expected = engine.layout.views(short.rows)
     buffers = [pair for kind in STATISTICS for pair in zip(found[kind], expected[kind], strict=True)]
     return (
-        _is_close(filled.logits[:, :size], short.logits)
+        bool(zeroed.grad.isfinite().all())
+        and _is_close(filled.logits[:, :size], short.logits)
         and _is_close(filled.grad, short.grad, _FLIPPED_RELU)
         and all(torch.allclose(ours, theirs, rtol=_ROUNDING, atol=1e-6) for ours, theirs in buffers)
     )
@@ -133,16 +139,31 @@ class _MaskedBatchNorm(TorchFunctionMode):
     The tuned engine itself would compile its kernels for a CPU, which a run on a GPU has no use for.
     """
 
+    def __init__(self, change_filler: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change_filler = change_filler
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         masked = filler.current()
         if function is not F.batch_norm or masked is None:
             return function(*args, **(kwargs or {}))
         output = masked.batch_norm(*args, **(kwargs or {}))
-        # Filler comes out as an average sample, which would hide from later layers that take an extreme.
-        outliers = torch.zeros_like(output)
-        wave = torch.arange(output[-1].numel(), device=output.device).sin().view_as(output[-1])
-        outliers[-1] = 3 * output.detach().abs().max() * wave
-        return output + outliers
+        return self._change_filler(output)
+
+
+def _as_outlier(output: Tensor) -> Tensor:
+    """Filler comes out as an average sample, which would hide from later layers that take an extreme."""
+    outliers = torch.zeros_like(output)
+    wave = torch.arange(output[-1].numel(), device=output.device).sin().view_as(output[-1])
+    outliers[-1] = 3 * output.detach().abs().max() * wave
+    return output + outliers
+
+
+def _as_zeros(output: Tensor) -> Tensor:
+    """Filler comes out as the layer's bias, often zero, where a later norm or root has no finite gradient."""
+    kept = torch.ones_like(output)
+    kept[-1] = 0
+    return output * kept
 
 
 def _takes_one_sample(engine: Engine, start: Rows, inputs: Tensor, width: int) -> bool:

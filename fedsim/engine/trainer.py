@@ -114,9 +114,7 @@ class Trainer:
         smallest = self._facts.smallest_batch
         sizes_of_active = [size for size in sizes if size]
         active = len(sizes_of_active)
-        # BatchNorm never leaves filler out of a batch of two, where it may be a lone sample's company.
-        may_fill = self._engine.ignores_filler(self._facts) if width > 2 else self._facts.ignores_filler
-        if may_fill and self._graphs.replays("step"):
+        if self._engine.ignores_filler(self._facts, width) and self._graphs.replays("step"):
             # Every shape needs a graph of its own, which costs more than filler and idle rows do.
             high = min(len(sizes), 1 << (active - 1).bit_length())
             return [Segment(0, high, width, any_filler)]

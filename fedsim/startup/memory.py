@@ -17,6 +17,7 @@ GB = 2**30
 # A CPU is fastest while a wave stays near its last cache. A GPU gains until its kernels are large, and
 # from there on grouped convolutions are no faster than separate ones.
 _CPU_WAVE = 32 * MB
+_CPU_ROWS = 256 * MB
 _GPU_WAVE = 4 * GB
 _GPU_CLIENT = 400 * MB
 _CPU_EVALUATION = 16 * MB
@@ -105,8 +106,11 @@ class Footprint:
         plan = self.experiment.plan
         if settings.deterministic:
             return 1
-        # A CPU's limit is its cache, which such a layer's rows and gradients never enter.
-        fits = room.wave // self.client if room else _CPU_WAVE // (self.client - 3 * self.low_rank)
+        if room:
+            fits = room.wave // self.client
+        else:
+            # A low-rank layer's rows and gradients never enter the cache, but they do take memory.
+            fits = min(_CPU_WAVE // (self.client - 3 * self.low_rank), _CPU_ROWS // self.client)
         return max(1, min(settings.wave or fits, math.ceil(plan.cohort_size / workers)))
 
     def store_fits(self, workers: int, way: str, wave: int, room: GpuRoom) -> bool:

@@ -118,7 +118,8 @@ class Trials:
             len(problem.feed), size=(shape.steps, clients, shape.width)
         )
         sizes = np.full(samples.shape[:2], shape.width)
-        if has_short_batches(self.experiment.plan) and engine.ignores_filler(self.facts) and shape.width > 2:
+        may_fill = shape.width > 1 and engine.ignores_filler(self.facts, shape.width)
+        if may_fill and has_short_batches(self.experiment.plan):
             # A step with filler has other kernels.
             sizes -= 1
         draws = Draws(samples, np.zeros_like(samples), sizes)

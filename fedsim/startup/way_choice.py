@@ -94,7 +94,7 @@ class _Chooser:
         self._room = gpu_room(spec.preflight.placement, problem.layout.device)
         self._low_rank_slots: list[int] = []
         if isinstance(usual, Tuned):
-            everyones = group.all_gather(set(find_low_rank_slots(spec.experiment, problem)))
+            everyones = group.all_gather(set(find_low_rank_slots(spec.experiment, problem, usual.bf16)))
             self._low_rank_slots = sorted(set.intersection(*everyones))
         weights = problem.layout.slots["weights"]
         shared = sum(weights[number].shape.numel() for number in self._low_rank_slots)

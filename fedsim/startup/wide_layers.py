@@ -23,7 +23,7 @@ _RATE = 0.01
 _LIMIT = 0.03
 
 
-def find_low_rank_slots(experiment: Experiment, problem: Problem) -> list[int]:
+def find_low_rank_slots(experiment: Experiment, problem: Problem, bf16: bool) -> list[int]:
     """The weights, by number, for which `LowRankLayers` saves work and is seen to take the right steps."""
     layout = problem.layout
     plan = experiment.plan
@@ -42,11 +42,11 @@ def find_low_rank_slots(experiment: Experiment, problem: Problem) -> list[int]:
         and len(slot.shape) == 2
         and slot.shape.numel() >= _WIDE
         and 2 * rank <= min(slot.shape)
-        and takes_the_same_steps(problem, number)
+        and takes_the_same_steps(problem, number, bf16)
     ]
 
 
-def takes_the_same_steps(problem: Problem, number: int) -> bool:
+def takes_the_same_steps(problem: Problem, number: int, bf16: bool) -> bool:
     """Whether each weight moves as it does when this one has its copies."""
     layout = problem.layout
     start = {kind: row.repeat(_CLIENTS, 1) for kind, row in layout.read().items()}
@@ -54,6 +54,9 @@ def takes_the_same_steps(problem: Problem, number: int) -> bool:
         with undone(layout.module), NoDropout(), reseeded(0):
             expected = _moves(problem, cloned(start), [])
             found = _moves(problem, cloned(start), [number])
+        # It must also run as the run has it: dropout may be applied to the weight, and autocast turned off.
+        with undone(layout.module), reseeded(0):
+            _moves(problem, start, [number], bf16)
     except Exception:
         return False
     # A bias before BatchNorm moves by rounding alone.
@@ -64,17 +67,17 @@ def takes_the_same_steps(problem: Problem, number: int) -> bool:
     )
 
 
-def _moves(problem: Problem, rows: Rows, slots: list[int]) -> torch.Tensor:
+def _moves(problem: Problem, rows: Rows, slots: list[int], bf16: bool = False) -> torch.Tensor:
     """How far a few steps of plain descent move each client's weights."""
     layout = problem.layout
-    engine = Tuned(layout, bf16=False)
+    engine = Tuned(layout, bf16)
     views = layout.views(rows)
     before = rows["weights"].clone()
     grad = torch.zeros_like(before)
     grad_views = [slot.view(grad) for slot in layout.slots["weights"]]
     rates = before.new_full((_CLIENTS, 1), _RATE)
     inputs = problem.feed.spread(_STEPS * _CLIENTS * _SAMPLES).unflatten(0, (_STEPS, _CLIENTS, _SAMPLES))
-    layers = LowRankLayers(views, slots, _STEPS, _SAMPLES, layout.dtype)
+    layers = LowRankLayers(views, slots, _STEPS, _SAMPLES, torch.bfloat16 if bf16 else layout.dtype)
     layers.begin(views)
     layout.set_training(True)
     for step in range(_STEPS):

@@ -99,6 +99,11 @@ class AddsTheBatchMean(Net):
         return x + 0.05 * x.amax(0)
 
 
+class ScalesToUnitLength(Net):
+    def middle(self, x):
+        return x / x.square().sum(1, keepdim=True).sqrt()
+
+
 class CountsSamples(Net):
     def __init__(self, shape, classes):
         super().__init__(shape, classes)
@@ -131,6 +136,7 @@ class NormalisesVectors(Net):
         (Net, True),
         (NormalisesVectors, True),
         (AddsTheBatchMean, False),
+        (ScalesToUnitLength, False),
         (CountsSamples, False),
         (NormalisesRows, False),
     ],
@@ -140,7 +146,7 @@ def test_only_a_model_that_mixes_nowhere_else_is_filled_and_each_trains_as_unfil
 ):
     rig = Rig(tmp_path, images(tmp_path, side=6, sizes=(14, 11, 6, 3)), model=model)
     assert rig.facts.mixes_only_in_batch_norm == is_filled
-    assert not Plain(rig.layout, bf16=False).ignores_filler(rig.facts)
+    assert not Plain(rig.layout, bf16=False).ignores_filler(rig.facts, width=4)
     graphs = AsIfReplayed()
     rig.assert_close(rig.train(Tuned, 4, graphs), rig.train(Plain, 1), 1e-3)
     assert all(segment.has_filler == is_filled for segment in graphs.segments)

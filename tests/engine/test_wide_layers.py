@@ -2,10 +2,15 @@
 
 import pytest
 import torch
-from running import small, weights
+from rig import Rig
+from running import small, weights, write_blobs
 from torch import nn
+from torch.nn import functional as F
 
 import fedsim
+from fedsim.engine.stacked.low_rank import LowRankLayers, standing_for
+from fedsim.startup.memory import Footprint
+from fedsim.startup.wide_layers import find_low_rank_slots
 
 DESCENT = {"algo": "fedavg", "momentum": 0, "weight_decay": 0, "engine": None, "workers": 1, "rounds": 3}
 UNEQUAL = {"partition": "quantity:8", "clients": 12, "cohort": 7, "tau": None, "local_epochs": 1}
@@ -23,6 +28,67 @@ class ReadsItsWeight(nn.Sequential):
 
     def forward(self, x):
         return super().forward(x) / self[2].weight.detach().abs().mean() / 60
+
+
+class ComparesItsWeight(ReadsItsWeight):
+    """At the start the comparison is false, as it is of a NaN."""
+
+    def forward(self, x):
+        return nn.Sequential.forward(self, x) / (1 + (self[2].weight.norm() > 100))
+
+
+class DropsConnections(ReadsItsWeight):
+    def forward(self, x):
+        weight = F.dropout(self[2].weight, 0.1, self.training)
+        return self[4](F.linear(self[0](x), weight, self[2].bias))
+
+
+class KeepsFullPrecision(ReadsItsWeight):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return nn.Sequential.forward(self, x)
+
+
+def rig_for(folder, model):
+    data = {"dataset": write_blobs(folder / "blobs.npz"), "clients": 60}
+    return Rig(folder, data, model=model, algo="fedavg", momentum=0, weight_decay=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "bf16", "slots"),
+    [
+        (wide, True, [2]),
+        (ComparesItsWeight, False, []),
+        (DropsConnections, False, []),
+        (KeepsFullPrecision, False, [2]),
+        (KeepsFullPrecision, True, []),
+    ],
+)
+@torch.no_grad()
+def test_a_use_that_a_trial_step_would_not_show_keeps_the_copies(tmp_path, model, bf16, slots):
+    rig = rig_for(tmp_path, model)
+    assert find_low_rank_slots(rig.experiment, rig.problem, bf16) == slots
+
+
+def test_a_client_that_diverged_leaves_nothing_for_the_next_in_its_row():
+    start = torch.arange(6.0).view(1, 2, 3)
+    views = {"weights": [start.clone()]}
+    layers = LowRankLayers(views, [0], steps=1, width=1, dtype=torch.float32)
+    for value in (torch.nan, 1.0):
+        layers.begin(views)
+        inputs = torch.full((1, 1, 3), value)
+        with layers.step(views, [start.clone()], 0, torch.tensor([0]), 1, torch.ones(1, 1)) as (model, _):
+            (weight,) = model["weights"]
+            with torch.enable_grad():
+                output = standing_for(weight).linear(inputs, weight.requires_grad_(), None)
+                output.sum().backward()
+    torch.testing.assert_close(output.detach(), inputs @ start.mT)
+
+
+def test_a_cpus_wave_of_shared_layers_still_fits_in_memory(tmp_path):
+    rig = rig_for(tmp_path, lambda shape, classes: nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 2048)))
+    footprint = Footprint(rig.experiment, rig.state, rig.facts, low_rank=4 * 2048**2)
+    assert 1 < footprint.largest_wave(1, None) <= 2**28 // footprint.client
 
 
 def run(folder, **changes):

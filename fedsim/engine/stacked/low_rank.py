@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsim.engine.stacked.tensor import Stacked
 from fedsim.state.layout import Views
 
 
@@ -28,7 +29,7 @@ class _Factors:
         self.right = weight.new_zeros(clients, rank, inputs, dtype=dtype)
         """The layer's input."""
         self.placeholder = weight.new_full((), torch.nan).expand_as(weight)
-        """What the module holds meanwhile. Any use of it but `F.linear` shows in the start-up check."""
+        """What lies behind the module's `Withheld` weight meanwhile."""
 
 
 class LowRankLayers:
@@ -52,6 +53,8 @@ class LowRankLayers:
         for slot, factors in self._factors.items():
             factors.start.copy_(views["weights"][slot][0])
             factors.left.zero_()
+            # A client that diverged has left NaNs here, which zeros on the left would not cancel.
+            factors.right.zero_()
 
     @contextmanager
     def step(
@@ -94,13 +97,31 @@ class LowRankWeight:
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[client, batch, out]. Its backward pass takes the layer's step."""
-        is_whole = weight.shape[1:] == self.factors.start.shape
-        if self.used or not is_whole or inputs.shape[1:-1] != self.places.shape:
+        if self.used or inputs.shape[1:-1] != self.places.shape:
             raise NotImplementedError("a dense layer is applied to more than one vector for each sample")
+        if self.factors.start.dtype == torch.bfloat16 and not torch.is_autocast_enabled(inputs.device.type):
+            raise NotImplementedError("the model keeps a dense layer out of autocast")
         self.used = True
         # Autograd runs the backward pass on its way to the placeholder, and gets no gradient for that.
         output = _Linear.apply(inputs.to(self.factors.start.dtype), self, weight)
         return output if bias is None else output + bias.unsqueeze(1).to(output.dtype)
+
+
+class Withheld(Stacked):
+    """A weight whose values no client has. `F.linear` goes to its `layer`, and any other use is an error."""
+
+    __slots__ = ("layer",)
+
+    def __init__(self, placeholder: Tensor, layer: LowRankWeight) -> None:
+        super().__init__(placeholder, factors=[])
+        self.layer = layer
+
+    @property
+    def rows(self) -> Tensor:
+        raise NotImplementedError("the model reads a dense layer's weight")
+
+    def twin(self) -> Stacked:
+        return Stacked(self.rows)
 
 
 _active: ContextVar[dict[int, LowRankWeight] | None] = ContextVar("low-rank weights", default=None)

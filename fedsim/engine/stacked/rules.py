@@ -32,11 +32,10 @@ def _linear(input: Stacked, weight: Stacked, bias: Operand | None = None) -> Sta
     if not isinstance(input, Stacked) or not is_batch(weight, 2):
         return None
     rows = input.rows
-    matrix = weight.rows
     offset = None if bias is None else rows_of(bias, len(rows))
-    shared = low_rank.standing_for(matrix)
-    if shared is not None:
-        return Stacked(shared.linear(rows, matrix, offset))
+    if isinstance(weight, low_rank.Withheld):
+        return Stacked(weight.layer.linear(rows, weight.raw, offset))
+    matrix = weight.rows
     # An input that is itself a weight may have taken its step by the time the factors are multiplied.
     factors = None if shares_memory(rows, matrix) else weight.factors
     if rows.ndim == 3:
