@@ -99,9 +99,9 @@ class AddsTheBatchMean(Net):
         return x + 0.05 * x.amax(0)
 
 
-class ScalesToUnitLength(Net):
+class DividesByItsSpread(Net):
     def middle(self, x):
-        return x / x.square().sum(1, keepdim=True).sqrt()
+        return x / x.std((2, 3), keepdim=True)
 
 
 class CountsSamples(Net):
@@ -136,7 +136,7 @@ class NormalisesVectors(Net):
         (Net, True),
         (NormalisesVectors, True),
         (AddsTheBatchMean, False),
-        (ScalesToUnitLength, False),
+        (DividesByItsSpread, False),
         (CountsSamples, False),
         (NormalisesRows, False),
     ],
