@@ -230,7 +230,7 @@ def _bandwidth(route: Route, answers: list[Answer], label: str = "") -> Finding:
     rate = probes.SUM_BYTES / seconds
     summary += f", {probes.SUM_BYTES // 2**20} MiB in {seconds * 1000:,.2f} ms ({rate / 1e9:.2f} GB/s)"
     if route.backend == "nccl" and rate < _SLOW_LINK and not label:
-        way_out = "That is slow for GPUs. If they are idle, compare `NCCL_P2P_DISABLE=1 fedsim doctor`."
+        way_out = "If the GPUs are idle, compare this slow rate with `NCCL_P2P_DISABLE=1 fedsim doctor`."
         return Finding("note", summary, [], way_out)
     return Finding("ok", summary)
 

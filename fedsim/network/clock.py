@@ -129,6 +129,8 @@ class Clock:
 
     def _transfer(self, round: Round) -> float:
         """The seconds of one exchange."""
+        if not round.up and not round.down:
+            return 0.0
         rate, latency = self._link
         count = len(round.clients)
         if self._settings.topology == "server":
