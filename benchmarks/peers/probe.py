@@ -10,7 +10,7 @@ import torch
 
 from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
-from fedsim.startup.engine_choice import has_bf16
+from fedsim.startup.choice.engine_choice import has_bf16
 
 
 def probe(device: str, dataset: str) -> dict[str, object]:

@@ -16,9 +16,9 @@ from fedsim.experiment.privacy import account
 from fedsim.process import machine
 from fedsim.process.spec import Preflight
 from fedsim.startup.build import build_problem, build_state
-from fedsim.startup.engine_choice import refuse_early
+from fedsim.startup.choice.engine_choice import refuse_early
+from fedsim.startup.choice.verdicts import CachedVerdicts
 from fedsim.startup.memory import Footprint
-from fedsim.startup.verdicts import CachedVerdicts
 from fedsim.util import usercode
 
 

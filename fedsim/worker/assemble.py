@@ -21,9 +21,9 @@ from fedsim.orders import order_of
 from fedsim.process.spec import WorkerSpec
 from fedsim.startup import tuning
 from fedsim.startup.build import AlgorithmState, Problem, build_problem, build_state
+from fedsim.startup.choice.way_choice import Choice, choose_way
 from fedsim.startup.memory import Footprint, evaluation_batch, gpu_room
 from fedsim.startup.replaying import make_graphs
-from fedsim.startup.way_choice import Choice, choose_way
 from fedsim.state.store import ClientStore, ResidentStore
 from fedsim.state.wave import WaveShape
 from fedsim.util.tensors import upload

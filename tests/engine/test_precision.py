@@ -16,7 +16,7 @@ from fedsim.engine.checks.compare import BF16, FP32, first_difference
 from fedsim.engine.checks.reference import StepShape
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
-from fedsim.startup import engine_choice
+from fedsim.startup.choice import engine_choice
 
 RANDOM = np.random.default_rng(0)
 USUAL = RANDOM.normal(size=(400, 6))

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import fedsim
 from fedsim.engine.stacked.low_rank import LowRankLayers, standing_for
+from fedsim.startup.choice.wide_layers import find_low_rank_slots
 from fedsim.startup.memory import Footprint
-from fedsim.startup.wide_layers import find_low_rank_slots
 
 DESCENT = {"algo": "fedavg", "momentum": 0, "weight_decay": 0, "engine": None, "workers": 1, "rounds": 3}
 UNEQUAL = {"partition": "quantity:8", "clients": 12, "cohort": 7, "tau": None, "local_epochs": 1}

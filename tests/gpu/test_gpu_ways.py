@@ -11,7 +11,7 @@ from standin.control import IS_ACTIVE
 from torch import nn
 
 import fedsim
-from fedsim.startup import timing
+from fedsim.startup.choice import timing
 
 pytestmark = pytest.mark.gpu
 

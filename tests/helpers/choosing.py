@@ -8,7 +8,7 @@ from rig import Rig
 from torch.nn import functional as F
 
 from fedsim.process.spec import WorkerSpec
-from fedsim.startup.engine_choice import choose_engine
+from fedsim.startup.choice.engine_choice import choose_engine
 
 ALONE = SimpleNamespace(rank=0, all_gather=lambda value: [value])
 """A group of one worker."""

@@ -15,9 +15,9 @@ from torch import nn
 
 import fedsim
 from fedsim.errors import BadInput
-from fedsim.startup import ways
-from fedsim.startup.verdicts import CachedVerdicts
-from fedsim.startup.ways import PLAIN, Candidate
+from fedsim.startup.choice import ways
+from fedsim.startup.choice.verdicts import CachedVerdicts
+from fedsim.startup.choice.ways import PLAIN, Candidate
 
 GROUPED = Candidate("grouped", 8)
 HALVED = Candidate("grouped", 4)

@@ -13,15 +13,15 @@ from fedsim.engine.streams import SideBySide
 from fedsim.errors import BadInput
 from fedsim.exchange.collectives import Group
 from fedsim.process.spec import WorkerSpec
-from fedsim.startup import keys, ways
 from fedsim.startup.build import AlgorithmState, Problem
-from fedsim.startup.checks import Checks
-from fedsim.startup.engine_choice import Note, anyones, choose_engine
+from fedsim.startup.choice import keys, ways
+from fedsim.startup.choice.checks import Checks
+from fedsim.startup.choice.engine_choice import Note, anyones, choose_engine
+from fedsim.startup.choice.timing import Trials, has_short_batches
+from fedsim.startup.choice.verdicts import CachedVerdicts
+from fedsim.startup.choice.ways import PLAIN, Candidate
+from fedsim.startup.choice.wide_layers import find_low_rank_slots
 from fedsim.startup.memory import Footprint, gpu_room
-from fedsim.startup.timing import Trials, has_short_batches
-from fedsim.startup.verdicts import CachedVerdicts
-from fedsim.startup.ways import PLAIN, Candidate
-from fedsim.startup.wide_layers import find_low_rank_slots
 
 _MOST_ON_STREAMS = 16
 """A graph holds each client's whole step, and capturing it takes the host as long as running them all."""

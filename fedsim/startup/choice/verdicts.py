@@ -6,8 +6,8 @@ from dataclasses import asdict
 from fedsim.engine.facts import ModelFacts
 from fedsim.experiment.experiment import Experiment
 from fedsim.identity.syntax import digest
-from fedsim.startup import cache, keys
 from fedsim.startup.build import Problem
+from fedsim.startup.choice import cache, keys
 
 
 class Verdicts:

@@ -11,7 +11,7 @@ from fedsim.engine.facts import ModelFacts
 from fedsim.engine.streams import SideBySide
 from fedsim.experiment.experiment import Experiment
 from fedsim.startup.build import Problem
-from fedsim.startup.verdicts import Verdicts
+from fedsim.startup.choice.verdicts import Verdicts
 
 SMALL_BATCH = StepShape(size=4, steps=2)
 _SEVERAL_STEPS_BYTES = {"cpu": 2**25, "cuda": 2**29}

@@ -15,8 +15,8 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.process.spec import WorkerSpec
 from fedsim.runs.folder import RunFolder
 from fedsim.startup.build import Problem
-from fedsim.startup.checks import Checks
-from fedsim.startup.verdicts import Verdicts
+from fedsim.startup.choice.checks import Checks
+from fedsim.startup.choice.verdicts import Verdicts
 
 _INPUTS_TO_ROUND = 2**20
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fedsim.identity.syntax import digest
-from fedsim.startup import cache
+from fedsim.startup.choice import cache
 
 _TIE = 1.05
 _BUDGET = 3.0
