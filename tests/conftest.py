@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from functools import partial
 
 import pytest
@@ -62,6 +63,17 @@ def untimed(monkeypatch, tmp_path):
     """Runs take the first way on any card, and share no cached check. test_gpu_ways.py times the ways."""
     monkeypatch.setenv("FEDSIM_TIMING", "0")
     monkeypatch.setenv("FEDSIM_STARTUP_CACHE", f"{tmp_path}-startup")
+
+
+@pytest.fixture(autouse=True)
+def own_imports(monkeypatch, tmp_path):
+    """What a test imports from its folder is forgotten, since another test may use the same module name."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    loaded = set(sys.modules)
+    yield
+    for name in set(sys.modules) - loaded:
+        if str(getattr(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -57,15 +57,6 @@ if __name__ == "__main__":
 }
 
 
-@pytest.fixture(autouse=True)
-def own_imports(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
-
-
 def write(folder, files, old="", new="", **options):
     assert any(old in text for text in files.values())
     for name, text in files.items():
