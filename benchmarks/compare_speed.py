@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.network.clock import Clock, Round
-from fedsim.runs.folder import COLUMNS, RunFolder
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.log import COLUMNS
 from fedsim.settings.run import resolve
 
 ALGORITHMS = ("localsgd", "overlap", "easgd", "cocod", "fedavg")

@@ -10,7 +10,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from shlex import quote
 from typing import IO, Any, Self
@@ -20,25 +20,15 @@ import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedsim.errors import BadInput, require
-from fedsim.network.clock import Round
 from fedsim.runs import trace
 from fedsim.runs.claim import LOCK, Claim, Ticket
+from fedsim.runs.log import Log, Row, csv_text, metrics_text
 from fedsim.util.files import replacing
 
 FORMAT = 2
-COLUMNS = (
-    *("round", "epoch", "samples", "lr", "train_loss", "train_acc", "test_loss", "test_acc", "drift"),
-    *("bytes_up", "bytes_down", "compute_s", "comm_s", "wall_s", "sim_s"),
-)
-EXTRAS = (
-    *("client_acc", "client_acc_worst", "val_loss", "val_acc", "swa_acc", "epsilon"),
-    *("personal_loss", "personal_acc", "personal_val_loss", "personal_val_acc"),
-)
 # Long enough to outlast a reader that is only asking whether the run is alive.
 _LOCK_WAIT = 0.25
 _TEMPORARY = re.compile(r"\.tmp-\d+-")
-
-Row = Mapping[str, Any]
 
 
 @contextmanager
@@ -191,7 +181,7 @@ class RunFolder:
         """Write clients.csv from the [clients, classes] sample counts."""
         table = np.column_stack([np.arange(len(counts)), counts.sum(axis=1), counts])
         header = ["client", "samples", *(escape_formula(str(name)) for name in class_names)]
-        self._write("clients.csv", _csv([header, *table.tolist()]))
+        self._write("clients.csv", csv_text([header, *table.tolist()]))
 
     def read_clients(self) -> tuple[np.ndarray, list[str]]:
         """What `write_clients` was given."""
@@ -204,9 +194,9 @@ class RunFolder:
         with self._reading("rounds.csv") as content:
             return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", errors="replace").read()
 
-    def open_log(self, rows: Sequence[Row], upto_round: int) -> "Log":
+    def open_log(self, rows: Sequence[Row], upto_round: int) -> Log:
         """Put metrics.csv and the trace back to a checkpoint's `rows` and round, and open them to append."""
-        self._write("metrics.csv", _table(rows))
+        self._write("metrics.csv", metrics_text(rows))
         kept = trace.lines(self.read_trace())[:upto_round] if self._exists("rounds.csv") else []
         self._write("rounds.csv", trace.HEADER + "".join(line + "\n" for line in kept))
         return Log(self._open("metrics.csv", "a+b"), self._open("rounds.csv", "a+b"), rows)
@@ -278,65 +268,6 @@ class RunFolder:
             info = self.read_info()
             return "algo_flags" in info and not info.get("workers")
         return False
-
-
-class Log:
-    """The two files that grow during a run. They stay open, so they need no path."""
-
-    def __init__(self, metrics: IO[bytes], trace: IO[bytes], rows: Sequence[Row]) -> None:
-        self._metrics = metrics
-        self._trace = trace
-        self._rows = list(rows)
-        self._columns = _columns(rows)
-
-    def metrics(self, row: Row) -> None:
-        # The trace goes first, so that a reader can re-time every row that it sees.
-        self._trace.flush()
-        self._rows.append(row)
-        if row.keys() <= set(self._columns):
-            self._metrics.write(_csv([[row.get(key) for key in self._columns]]).encode())
-        else:
-            # The header grows. After a crash half way, a resume writes the rows again from its checkpoint.
-            self._columns = _columns(self._rows)
-            self._metrics.truncate(0)
-            self._metrics.write(_table(self._rows).encode())
-        self._metrics.flush()
-
-    def round(self, round: Round) -> None:
-        self._trace.write(trace.encode(round).encode())
-
-    def contents(self) -> dict[str, bytes]:
-        """Both files, even if they have been deleted."""
-        self._trace.seek(0)
-        return {"metrics.csv": _table(self._rows).encode(), "rounds.csv": self._trace.read()}
-
-    def sync(self) -> None:
-        """Put both files on the disk. A checkpoint must not get there ahead of its trace."""
-        for file in (self._trace, self._metrics):
-            file.flush()
-            os.fsync(file.fileno())
-
-    def close(self) -> None:
-        with ExitStack() as files:
-            files.callback(self._metrics.close)
-            files.callback(self._trace.close)
-
-
-def _columns(rows: Sequence[Row]) -> list[str]:
-    """The columns that every run has, then all others that any of these rows has."""
-    present = dict.fromkeys(key for row in rows for key in row)
-    return list(dict.fromkeys([*COLUMNS, *(key for key in EXTRAS if key in present), *present]))
-
-
-def _table(rows: Sequence[Row]) -> str:
-    columns = _columns(rows)
-    return _csv([columns, *([row.get(key) for key in columns] for row in rows)])
-
-
-def _csv(rows: Sequence[Sequence[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
 
 
 def _new_folder(parent: Path, stem: str) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.errors import BadInput, require
-from fedsim.runs.folder import COLUMNS, EXTRAS
+from fedsim.runs.log import COLUMNS, EXTRAS
 from fedsim.util.names import normalise_name
 
 Metrics = dict[str, np.ndarray]

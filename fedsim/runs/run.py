@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedsim.runs import format1
-from fedsim.runs.folder import COLUMNS, RunFolder
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.log import COLUMNS
 from fedsim.runs.metrics import Metrics, read_metrics
 
 if TYPE_CHECKING:

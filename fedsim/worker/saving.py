@@ -14,7 +14,8 @@ from fedsim.exchange.collectives import Group
 from fedsim.process.heartbeat import Heartbeat
 from fedsim.process.spec import WorkerSpec
 from fedsim.runs import checkpoint
-from fedsim.runs.folder import Log, RunFolder
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.log import Log
 from fedsim.state.layout import KINDS, Layout
 from fedsim.state.store import Kept
 from fedsim.util.tensors import Rows, tree_map_only
