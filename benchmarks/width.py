@@ -15,7 +15,7 @@ import psutil
 from peers.measure import memory
 
 import fedsim
-from fedsim.models.catalog import MODELS
+from fedsim.models.catalog import IMAGE_MODELS
 from fedsim.settings import algorithms
 
 Settings = dict[str, Any]
@@ -156,7 +156,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (all)")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--models", nargs="+", default=list(IMAGE_MODELS), choices=IMAGE_MODELS)
     parser.add_argument("--batches", nargs="+", type=int, default=[10, 256])
     arguments = parser.parse_args()
     for part in arguments.parts or PARTS:

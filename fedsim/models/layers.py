@@ -1,9 +1,10 @@
-"""What the image models share."""
+"""What the built-in models share."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedsim.data.readers.arrays import channels_last
 
@@ -34,3 +35,12 @@ def on_images(make: Callable[[Shape, int], nn.Module], shape: Shape, classes: in
         return make(shape, classes)
     height, width, channels = (*shape, 1)[:3]
     return nn.Sequential(OrderedDict(layout=ChannelsFirst(), net=make((channels, height, width), classes)))
+
+
+def last_position(hidden: Tensor, mask: Tensor | None) -> Tensor:
+    """Of [batch, position, width], each sample's vector at the last position that is not padding."""
+    if mask is None:
+        return hidden[:, -1]
+    real = mask.to(hidden.dtype)
+    is_last = real * (1 - F.pad(real[:, 1:], (0, 1)))
+    return (hidden * is_last.unsqueeze(2)).sum(1)

@@ -11,6 +11,7 @@ from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
+from fedsim.models.settings import SizeSettings
 from fedsim.network.settings import NetworkSettings
 from fedsim.orders import order_of
 from fedsim.settings import algorithms
@@ -38,6 +39,7 @@ GROUPS: dict[str, type] = {
     "rate": RateSettings,
     "data": DataSettings,
     "model": ModelSettings,
+    "size": SizeSettings,
     "stages": StageSettings,
     "network": NetworkSettings,
     "placement": PlacementSettings,
@@ -70,6 +72,7 @@ class RunSettings:
     rate: RateSettings
     data: DataSettings
     model: ModelSettings
+    size: SizeSettings
     stages: StageSettings
     network: NetworkSettings
     placement: PlacementSettings
@@ -161,6 +164,7 @@ def check_combination(settings: RunSettings) -> None:
     name = settings.label
     rounds = settings.rounds
     optimizer = settings.optimizer
+    catalog.check_size(settings.model.model, settings.size)
     with usercode.user_errors(name):
         algorithm = settings.algorithm
         if rounds.clients:

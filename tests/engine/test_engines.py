@@ -19,12 +19,12 @@ from fedsim.engine.feed import Feed
 from fedsim.engine.graphs import Eager
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.errors import BadInput
-from fedsim.models.catalog import MODELS
+from fedsim.models.catalog import IMAGE_MODELS
 from fedsim.settings import algorithms
 from fedsim.settings.groups import OptimizerSettings
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", IMAGE_MODELS)
 def test_tuned_equals_plain_for_every_model(tmp_path, monkeypatch, model):
     large = model.startswith(("res", "vgg", "wrn"))
     # One step of a deep net: over several, ReLUs that flip by rounding part any two runs.

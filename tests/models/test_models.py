@@ -36,7 +36,7 @@ def test_sizes_follow_from_torchvisions():
         assert size(build("vgg16")) == size(models.vgg16_bn().features) + 5_130
 
 
-@pytest.mark.parametrize("name", catalog.MODELS)
+@pytest.mark.parametrize("name", catalog.IMAGE_MODELS)
 @pytest.mark.parametrize("shape", [CIFAR, (1, 28, 28), (17, 23, 3), (16, 20)])
 def test_every_model_takes_a_single_image_of_any_layout(name, shape):
     with torch.device("meta"):
