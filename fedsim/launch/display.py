@@ -4,6 +4,7 @@ import math
 import sys
 import textwrap
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,20 @@ from tqdm import tqdm
 from fedsim.launch.header import GLUE, describe_run
 from fedsim.process import events
 from fedsim.process.spec import WorkerSpec
+from fedsim.runs.scores import Score, Scoring, words
 from fedsim.util.terminal import discard_dead_output, discard_output
 
 _QUIET_SPELL = 30.0
 """Without a bar, the most seconds between lines, rounds allowing."""
 _WIDTH = 80
-_OTHER_SCORES = {
-    "personal_acc": "clients' own models",
-    "val_acc": "validation",
-    "personal_val_acc": "own models on validation",
-    "swa_acc": "SWA",
-    "client_acc_worst": "worst tenth of clients",
+_OTHER_SCOPES = {
+    "personal": "clients' own models",
+    "val": "validation",
+    "personal_val": "own models on validation",
+    "swa": "SWA",
+    "worst": "worst tenth of clients",
 }
+_LEAST_BAR = 10
 
 
 class Display:
@@ -35,6 +38,7 @@ class Display:
         self._rounds = spec.experiment.plan.rounds
         self._bar: tqdm[Any] | None = None
         self._row: dict[str, Any] = {}
+        self._scoring = Scoring()
         self._first_round = 0
         self._first_samples = 0
         self._began = time.monotonic()
@@ -50,13 +54,16 @@ class Display:
                 self._notes.append(text)
             case events.Note(text):
                 self._print(text)
-            case events.Progress(number, samples, loss, accuracy):
-                # A round that is evaluated is shown then, with its own test accuracy.
+            case events.Facts(values) if "goal" in values:
+                self._scoring = Scoring.from_info(values)
+            case events.Progress(number, samples, scores):
+                # A round that is evaluated is shown then, with its own test score.
                 if not self._spec.experiment.is_logged(number):
-                    self._advance(number, samples, loss, accuracy, always=False)
+                    self._advance(number, samples, scores, always=False)
             case events.Evaluated(row):
                 self._row = row
-                self._advance(row["round"], row["samples"], row["train_loss"], row["train_acc"], always=True)
+                training = {name: row.get(f"train_{name}") for name in ("loss", self._scoring.goal)}
+                self._advance(row["round"], row["samples"], training, always=True)
             case events.Ended(status="done"):
                 self.close()
                 self._summarise()
@@ -85,31 +92,60 @@ class Display:
                 dynamic_ncols=True,
             )
 
-    def _advance(self, number: int, samples: int, loss: float | None, accuracy: float, always: bool) -> None:
-        # There is none before the first worker has had a client, or when all clients dropped out.
-        train = "no loss" if loss is None or math.isnan(loss) else f"loss {loss:.3f}, train {accuracy:.1f}%"
+    def _advance(self, number: int, samples: int, scores: Mapping[str, float | None], always: bool) -> None:
+        """`scores` are those of training."""
         elapsed = time.monotonic() - self._began
         left = elapsed / max(1, number - self._first_round) * (self._rounds - number)
-        test = f", test {self._row['test_acc']:.2f}%" if self._row else ""
         speed = (samples - self._first_samples) / elapsed
-        text = f"{train}{test}, {speed:,.0f}/s, {tqdm.format_interval(left)} left"
+        goal = self._scoring.goal
+        parts = {"loss": self._figure("loss", "loss", scores.get("loss")) or "no loss"}
+        if goal != "loss":
+            parts["train"] = self._figure("train", goal, scores.get(goal))
+        label = "test" if goal == "acc" else f"test {words(goal)}"
+        parts["test"] = self._figure(label, goal, self._row.get(f"test_{goal}"))
+        parts["speed"] = f"{speed:,.0f}/s"
+        parts["left"] = f"{tqdm.format_interval(left)} left"
+
+        place = f"round {number}/{self._rounds}"
         if self._bar is not None:
+            room = (self._bar.ncols or _WIDTH) - len(f"{place} || ") - _LEAST_BAR
             self._bar.n = number
-            self._bar.set_description_str(text)
+            self._bar.set_description_str(_fitted(parts, room))
         elif always or time.monotonic() - self._printed > _QUIET_SPELL:
             epoch = samples / len(self._spec.experiment.dataset.train)
-            self._print(f"round {number}/{self._rounds}, epoch {epoch:.2f}: {text}")
+            head = f"{place}, epoch {epoch:.2f}: "
+            self._print(head + _fitted(parts, _WIDTH - len(head)))
+
+    def _figure(self, label: str, name: str, value: float | None) -> str:
+        # There is none before the first worker has had a client, or when all clients dropped out.
+        if value is None or math.isnan(value):
+            return ""
+        return f"{label} {self._scoring.text(name, value)}"
 
     def _summarise(self) -> None:
-        row = self._row
-        if not row:
+        if not self._row:
             self._print(f"{self.folder} is already done")
             return
-        more = [f"{name} {row[key]:.2f}%" for key, name in _OTHER_SCORES.items() if row.get(key) is not None]
+        row = {column: value for column, value in self._row.items() if value is not None}
+        scoring = self._scoring
+        headline = f"test_{scoring.goal}"
+        more = []
+        for scope, label in _OTHER_SCOPES.items():
+            column = Score(scope, scoring.goal).column
+            if column in row:
+                more.append(f"{label} {scoring.text(column, row[column])}")
         if "epsilon" in row:
             more.append(f"epsilon {row['epsilon']:.3g}")
         aside = f" ({', '.join(more)})" if more else ""
-        self._print_wrapped(f"Done: test accuracy {row['test_acc']:.2f}%{aside}")
+        self._print_wrapped(f"Done: {scoring.phrase(headline, row.get(headline, math.nan))}{aside}")
+        # One figure can mislead, as accuracy does where a class is rare.
+        others = [
+            f"{words(Score.of(column).name)} {scoring.text(column, value)}".replace(" ", GLUE)
+            for column, value in row.items()
+            if Score.of(column).scope == "test" and column not in (headline, "test_loss")
+        ]
+        if others:
+            self._print_wrapped(f"  test {', '.join(others)}")
         speed = row["samples"] / row["wall_s"]
         self._print(f"  {row['epoch']:.3g} epochs in {row['wall_s']:,.1f} s, {speed:,.0f} samples/s")
         sent = tqdm.format_sizeof(row["bytes_up"], "B")
@@ -131,3 +167,12 @@ class Display:
         except OSError:
             # A closed pipe, as after `| head`, must not end the training.
             discard_output()
+
+
+def _fitted(parts: dict[str, str], room: int) -> str:
+    """The parts of the progress line, less the least useful ones if there is no room for all."""
+    kept = {name: text for name, text in parts.items() if text}
+    for name in ("speed", "train", "loss"):
+        if len(", ".join(kept.values())) > room:
+            kept.pop(name, None)
+    return ", ".join(kept.values())

@@ -46,8 +46,8 @@ class Progress:
 
     round: int
     samples: int
-    loss: float
-    accuracy: float
+    scores: dict[str, float]
+    """The training loss and metrics, by their names without `train_`."""
 
 
 @dataclass(frozen=True)

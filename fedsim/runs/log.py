@@ -18,6 +18,8 @@ EXTRAS = (
     *("client_acc", "client_acc_worst", "val_loss", "val_acc", "swa_acc", "epsilon"),
     *("personal_loss", "personal_acc", "personal_val_loss", "personal_val_acc"),
 )
+"""These come first, in this order, in a run that has them. Any other column follows."""
+_ACCURACIES = ("train_acc", "test_acc")
 
 Row = Mapping[str, Any]
 
@@ -35,10 +37,10 @@ class Log:
         # The trace goes first, so that a reader can re-time every row that it sees.
         self._trace.flush()
         self._rows.append(row)
-        if row.keys() <= set(self._columns):
+        if len(self._rows) > 1 and row.keys() <= set(self._columns):
             self._metrics.write(csv_text([[row.get(key) for key in self._columns]]).encode())
         else:
-            # The header grows. After a crash half way, a resume writes the rows again from its checkpoint.
+            # The header changes. After a crash half way, a resume writes the rows again from its checkpoint.
             self._columns = _columns(self._rows)
             self._metrics.truncate(0)
             self._metrics.write(metrics_text(self._rows).encode())
@@ -66,8 +68,12 @@ class Log:
 
 def _columns(rows: Sequence[Row]) -> list[str]:
     """The columns that every run has, then all others that any of these rows has."""
+    if not rows:
+        return list(COLUMNS)
     present = dict.fromkeys(key for row in rows for key in row)
-    return list(dict.fromkeys([*COLUMNS, *(key for key in EXTRAS if key in present), *present]))
+    has_accuracy = any(key in present for key in _ACCURACIES)
+    usual = [key for key in COLUMNS if has_accuracy or key not in _ACCURACIES]
+    return list(dict.fromkeys([*usual, *(key for key in EXTRAS if key in present), *present]))
 
 
 def metrics_text(rows: Sequence[Row]) -> str:

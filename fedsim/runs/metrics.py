@@ -56,7 +56,10 @@ def read_metrics(path: Path, growing: bool = False) -> Metrics:
     # A last line that has no end may be half written.
     if len(lines) in rows and (growing or len(rows[len(lines)]) < len(header)):
         del rows[len(lines)]
-    known = _OWN if "testacc" in header else _AUTHORS
+    is_own = not _AUTHORS.keys() <= {*header}
+    typed = next(csv.reader([lines[start]], delimiter=delimiter))
+    further = {name: cell for name, cell in zip(header, typed, strict=True) if "wall_s" in typed}
+    known = further | _OWN if is_own else _AUTHORS
     for name in known:
         require(header.count(name) < 2, f"{path} has two columns named {known[name]}; remove one")
     for line, row in rows.items():
@@ -70,7 +73,7 @@ def read_metrics(path: Path, growing: bool = False) -> Metrics:
     cells = list(zip(*rows.values(), strict=True)) or [()] * len(header)
     table = {known[name]: cells[index] for index, name in enumerate(header) if name in known}
     columns = _numbers(path, list(rows), table)
-    return _in_order(path, columns if known is _OWN else _from_authors(columns))
+    return _in_order(path, columns if is_own else _from_authors(columns))
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -78,7 +81,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter), [])
             header = [normalise_name("".join(cell.split())) for cell in cells]
-            if {"testacc", "round"} <= {*header} or {"testacc", "epoch"} <= {*header}:
+            if {"testacc", "testloss"} & {*header} and {"round", "epoch"} & {*header}:
                 return index, delimiter, header
             if _AUTHORS.keys() <= {*header}:
                 return index, delimiter, header
@@ -141,7 +144,7 @@ def _in_order(path: Path, columns: Metrics) -> Metrics:
     repeated = columns[key][1:][np.diff(columns[key]) == 0]
     if len(repeated):
         raise BadInput(f"{path} has {key} {repeated[0]:g} twice; keep one run in each file")
-    accuracy = columns["test_acc"]
+    accuracy = columns.get("test_acc", np.empty(0))
     impossible = accuracy[(accuracy < 0) | (accuracy > 100)]
     if len(impossible):
         raise BadInput(

@@ -142,7 +142,7 @@ class Simulation:
             self._clock.advance(booked)
             if self._log:
                 self._log.round(booked)
-        self._report(events.Progress(history.round, history.samples, scores["loss"], scores["acc"]))
+        self._report(events.Progress(history.round, history.samples, scores))
         if decisions.any_failed:
             self._collect()
         if decisions.stop:
