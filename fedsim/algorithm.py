@@ -5,10 +5,11 @@ Nothing here imports torch at run time, so that listing an algorithm's flags is 
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, get_type_hints
 
 from fedsim.errors import BadInput
 
@@ -64,6 +65,18 @@ def bounds_of(kind: type) -> dict[str, Bounds]:
     return {each.name: declared[each.name] for each in fields(kind) if each.name in declared}
 
 
+def check_bounds(flags: object) -> None:
+    for name, bounds in bounds_of(type(flags)).items():
+        value = getattr(flags, name)
+        if value is not None and value not in bounds:
+            raise BadInput(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+
+
+def order_fields(order: object) -> tuple[Field[Any], ...]:
+    """An order's flags. A plug-in's `order` may be something else altogether, which has none."""
+    return fields(order) if is_dataclass(order) and hasattr(order, "play") else ()
+
+
 def is_norm(module: nn.Module) -> bool:
     """Whether this is a batch, instance, group, layer or RMS normalisation layer."""
     from torch import nn
@@ -88,6 +101,8 @@ class Clients:
     """[n, 1] how far a constant unit gradient would have moved the client this round; for `send`."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """[n, ...] whatever `init` declared. It is kept between rounds and checkpointed."""
+    received: dict[str, Tensor] = field(default_factory=dict)
+    """For the runtime. Where clients start from different models, the rows that hooks see as the server."""
 
     def zeros(self) -> Tensor:
         """A new zero tensor with the shape of `x`."""
@@ -138,15 +153,23 @@ class Algorithm:
     needs_mean: ClassVar[bool] = False
     """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The flags of an algorithm's order become fields of its own, unless it has them already."""
+        super().__init_subclass__(**options)
+        order = vars(cls).get("order")
+        for each in order_fields(order):
+            if not hasattr(cls, each.name):
+                cls.__annotations__ = inspect.get_annotations(cls) | {
+                    each.name: get_type_hints(order)[each.name]
+                }
+                setattr(cls, each.name, field(default=each.default, metadata=each.metadata))
+
     def __new__(cls, *values: object, **named_values: object) -> Self:
         collect_fields(cls)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, bounds in bounds_of(type(self)).items():
-            value = getattr(self, name)
-            if value is not None and value not in bounds:
-                raise BadInput(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+        check_bounds(self)
 
     def validate(self, clients: int) -> None:
         """Raise `ValueError` for what `bounded` cannot say, such as a limit that depends on `clients`."""

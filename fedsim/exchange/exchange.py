@@ -39,7 +39,7 @@ class Exchange:
         self.uplink = uplink
         self.layout = uplink.layout
         self.sum = reducer.sum(self.layout.length)
-        self._reducer = reducer
+        self.reducer = reducer
         self._noise = noise
         self._secret = secret
         self.started = When(0)
@@ -61,17 +61,17 @@ class Exchange:
         else:
             for name, rows in entries.items():
                 self.sum.add(rows, shares, self.layout.spans[name].start)
-        changes = self.layout.statistics_changes(parts, self._reducer.like.dtype)
+        changes = self.layout.statistics_changes(parts, self.reducer.like.dtype)
         if changes is not None:
             self.sum.add(changes, shares, self.layout.entries_length)
 
     def start(self, when: When) -> None:
         """Begin the sum over the workers."""
         self.started = when
-        like = self._reducer.like
+        like = self.reducer.like
         if self.uplink.settings.robust:
             self._held.combine_into(self.sum, self.layout.entries_length)
-        if self._noise and self._reducer.group.rank == 0:
+        if self._noise and self.reducer.group.rank == 0:
             # Not torch's generator: on a CPU it keeps 32 bits of a seed, few enough to try them all.
             random = secret_stream(self._secret, "noise", *when)
             noise = random.standard_normal((1, self.layout.entries_length), "float32")
@@ -96,7 +96,7 @@ class Exchange:
     def restore(self, aggregate: Tensor, started: When) -> None:
         """Hold what `wait` gave when a checkpoint was written."""
         self.started = started
-        if self._reducer.exact:
-            self._aggregate = aggregate.to(self._reducer.like.device, copy=True)
+        if self.reducer.exact:
+            self._aggregate = aggregate.to(self.reducer.like.device, copy=True)
         else:
             self._aggregate = self.sum.total.copy_(aggregate)

@@ -30,7 +30,7 @@ class Client:
 
     def __init__(self, model: nn.Module, algorithm: Algorithm, samples: int, seed: int) -> None:
         self._algorithm = algorithm
-        self._order = order_of(algorithm)()
+        self._order = order_of(algorithm)
         self._channel = Channel(dist.get_rank(), dist.get_world_size())
         for tensor in (*model.parameters(), *model.buffers()):
             self._channel.broadcast(tensor.detach())

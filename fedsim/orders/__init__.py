@@ -2,7 +2,7 @@
 
 import inspect
 
-from fedsim.algorithm import Algorithm
+from fedsim.algorithm import Algorithm, order_fields
 from fedsim.errors import require
 from fedsim.orders.blocking import Blocking
 from fedsim.orders.lockstep import Lockstep
@@ -12,19 +12,22 @@ from fedsim.orders.overlapped import Overlapped
 __all__ = ["Blocking", "Lockstep", "Order", "Overlapped", "Worker", "order_of"]
 
 
-def order_of(algorithm: Algorithm) -> type[Order]:
+def order_of(algorithm: Algorithm) -> Order:
     """The order of this algorithm's rounds, apart from those that it takes in lockstep."""
     chosen = getattr(algorithm, "order", None)
     if isinstance(chosen, type) and issubclass(chosen, Order):
+        # The other modes need more of a round than a plain worker reports, and come with their own orders.
+        shipped = [parent for parent in chosen.__mro__ if parent.__module__.startswith(f"{__name__}.")]
         require(
-            chosen.mode in ("blocking", "overlapped"),
+            chosen.mode
+            in ("blocking", "overlapped", *(vars(parent).get("mode", "blocking") for parent in shipped)),
             f'{chosen.__name__}.mode must be "blocking" or "overlapped", not {chosen.mode!r}',
         )
         require(not inspect.isabstract(chosen), f"{chosen.__name__} needs a method `play(self, worker)`")
-        return chosen
+        return chosen(**{each.name: getattr(algorithm, each.name) for each in order_fields(chosen)})
     # A plug-in may use the name for a flag or a helper of its own, but not for what was meant as an order.
     require(
         not hasattr(chosen, "play"),
         f"{type(algorithm).__name__}.order must be a subclass of `Order`, as in `order = MyOrder`",
     )
-    return Overlapped if algorithm.overlap else Blocking
+    return Overlapped() if algorithm.overlap else Blocking()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
+from fedsim.algorithm import Defaults, check_bounds
 from fedsim.errors import BadInput
 from fedsim.network.clock import Mode
 
@@ -51,12 +52,32 @@ class Order(ABC):
     An algorithm takes one with `order = MyOrder`. It has no state: a mean that is still in flight at the end
     of a round belongs to the worker, which checkpoints it. A worker has room for one such mean,
     so `update` comes before the next `send`.
+
+    An order that is a frozen dataclass has flags: its fields become fields of each algorithm that takes it.
     """
 
     keeps_model: ClassVar[bool] = False
     """Clients go on from their own models, so all train in every round. The global model is their mean."""
     mode: ClassVar[Mode] = "blocking"
     """For the simulated clock: the next steps wait for a mean ("blocking"), or hide it ("overlapped")."""
+    defaults: ClassVar[Defaults] = {}
+    """For other flags. They replace those that an algorithm inherits, but not those beside its `order`."""
+    needs_rows: ClassVar[bool] = True
+    """With `starts_differ`: hooks that cannot take a row for each client are refused."""
+
+    @property
+    def starts_differ(self) -> bool:
+        """Whether a wave's clients start from different models. `server.x` is then [n, P] in their hooks."""
+        return False
+
+    def __post_init__(self) -> None:
+        check_bounds(self)
+
+    def check(self, settings: Any) -> None:  # noqa: B027
+        """Raise `BadInput` for whatever in a run's `RunSettings` this order cannot go with.
+
+        It is called again once `settings.rounds.clients` is known, which may at first be `None`.
+        """
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise BadInput(

@@ -67,7 +67,11 @@ def flags_of(name: str) -> Collection[str]:
 
 def defaults_of(algorithm: type[Algorithm]) -> list[dict[str, object]]:
     """The defaults that the algorithm and its parents declare, the most general first."""
-    return [dict(vars(parent).get("defaults", {})) for parent in reversed(algorithm.__mro__)]
+    layers = []
+    for parent in reversed(algorithm.__mro__):
+        layers.append(dict(getattr(vars(parent).get("order"), "defaults", {})))
+        layers.append(dict(vars(parent).get("defaults", {})))
+    return layers
 
 
 def merged_defaults(algorithm: type[Algorithm]) -> dict[str, object]:

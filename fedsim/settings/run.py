@@ -169,6 +169,7 @@ def check_combination(settings: RunSettings) -> None:
         algorithm = settings.algorithm
         if rounds.clients:
             algorithm.validate(rounds.clients)
+    order_of(algorithm).check(settings)
     if rounds.clients:
         settings.stages.check_sizes(rounds.clients, rounds.cohort or rounds.clients)
     sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))

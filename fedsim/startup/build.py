@@ -19,12 +19,14 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
 from fedsim.orders import order_of
 from fedsim.state.layout import Layout
+from fedsim.state.received import read_by_clients, takes_rows
 from fedsim.state.schema import ClientSchema
 from fedsim.state.server import ServerState
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task
 from fedsim.util import usercode
 from fedsim.util.seeding import derive
+from fedsim.util.tensors import Rows
 
 
 @dataclass(frozen=True)
@@ -116,5 +118,21 @@ def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
         gradient_compressors=gradient_uplink.state if gradient_uplink else {},
         keeps_model=keeps_model,
         keeps_optimizer=settings.optimizer.keep_momentum,
+        received=_received(server, settings.label),
     )
     return AlgorithmState(server, schema, uplink, gradient_uplink)
+
+
+def _received(server: ServerState, name: str) -> Rows:
+    order = order_of(server.hooks.algorithm)
+    if not order.starts_differ:
+        return {}
+    if takes_rows(server):
+        return read_by_clients(server)
+    require(
+        not order.needs_rows,
+        f"under {type(order).__name__}, clients start from different models, so their hooks get a row of "
+        f"`server.x` for each. {name}'s give another result that way; write them along the last dimension, "
+        "as in `server.x.norm(dim=-1, keepdim=True)`, and read no round, epoch or rate of the server",
+    )
+    return {}

@@ -84,7 +84,8 @@ class Footprint:
     @property
     def client(self) -> int:
         """Bytes for one client in training: its rows, two gradients and a batch's activations."""
-        rows = sum(row.nbytes for row in self.state.schema.everything.values())
+        schema = self.state.schema
+        rows = sum(row.nbytes for row in (*schema.everything.values(), *schema.received.values()))
         return rows + 2 * self._weights + self.batch * self.facts.sample_bytes
 
     @property

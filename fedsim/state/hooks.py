@@ -78,13 +78,13 @@ class Hooks:
     def correct(self, clients: Clients) -> None:
         if self._corrects:
             held = _Held(clients, "x", "grad")
-            with self._read_only_server(self.reads) as server:
+            with self._read_only_server(self.reads, clients) as server:
                 self._edit("correct", clients, server)
             held.restore(f"{self._name}.correct")
 
     def send(self, clients: Clients) -> Message:
         held = _Held(clients, "x")
-        with self._read_only_server(self.reads) as server:
+        with self._read_only_server(self.reads, clients) as server:
             message = self.algorithm.send(clients, server)
         require(
             isinstance(message, dict)
@@ -140,12 +140,17 @@ class Hooks:
             return bool(self.algorithm.lockstep(server))
 
     @contextmanager
-    def _read_only_server(self, reads: set[str]) -> Iterator[Server]:
+    def _read_only_server(self, reads: set[str], clients: Clients | None = None) -> Iterator[Server]:
         """The server as `correct`, `send` and `lockstep` get it. What they read is added to `reads`."""
         server = _WatchedServer(self.server, reads)
         state = _WatchedState(self.server.state, reads)
+        if clients is not None and clients.received:
+            server.x = clients.received["x"]
+            state.data = {
+                name: clients.received.get(f"state/{name}", own) for name, own in state.data.items()
+            }
         server.state = cast(dict[str, Tensor], state)
-        before = _versions(self.server.x, self.server.state)
+        before = _versions(server.x, state.data)
         yield server
         require(
             _versions(server.x, state.data) == before,

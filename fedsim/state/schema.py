@@ -1,6 +1,6 @@
 """Which tensors a client has, what each starts from, and which it keeps between rounds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedsim.util.tensors import Rows
@@ -24,6 +24,8 @@ class ClientSchema:
     """The same for the gradients that are sent in lockstep."""
     keeps_model: bool
     keeps_optimizer: bool
+    received: Rows = field(default_factory=dict)
+    """What hooks see as the server where a wave's clients start from different models. It is never kept."""
 
     @cached_property
     def initial(self) -> Rows:

@@ -64,6 +64,11 @@ class WaveRows:
             else:
                 self._others[key] = scratch._others[key]
         self._grad: Tensor = torch.zeros_like(self._model["weights"]) if scratch is None else scratch._grad
+        self._received: Rows = (
+            {key: row.new_zeros(shape.clients, *row.shape[1:]) for key, row in schema.received.items()}
+            if scratch is None
+            else scratch._received
+        )
         self.table = StepTable(*shape, like=self._grad)
         self.views = lru_cache(maxsize=256)(self._views)
 
@@ -80,6 +85,7 @@ class WaveRows:
             lr=table.lr[low:high],
             reach=table.reach[low:high],
             state={name: parts[key] for name, key in self._state_keys.items()},
+            received={key: rows[low:high] for key, rows in self._received.items()},
         )
         tensors = model | others | {"gradient": grad, "scores": table.scores[low:high]}
         grad_views = [slot.view(grad) for slot in layout.slots["weights"]]

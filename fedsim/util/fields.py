@@ -12,7 +12,7 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import Any, Literal
 
-from fedsim.algorithm import bounds_of
+from fedsim.algorithm import bounds_of, order_fields
 from fedsim.errors import BadInput, require
 from fedsim.util.names import choose
 
@@ -68,7 +68,9 @@ def types_of(group: type) -> dict[str, Any]:
 def help_of(group: type) -> dict[str, str]:
     """The string under each field, in the class or its parents, followed by the field's bounds."""
     found = {}
-    for parent in reversed(group.__mro__[:-1]):
+    order: Any = getattr(group, "order", None)
+    orders = order.__mro__[:-1] if order_fields(order) else ()
+    for parent in reversed(group.__mro__[:-1] + orders):
         try:
             definition = ast.parse(textwrap.dedent(inspect.getsource(parent))).body[0]
         except (OSError, TypeError):  # a class typed at a prompt has no source

@@ -31,9 +31,9 @@ from fedsim.worker import replicas
 from fedsim.worker.clients import HostedClients
 from fedsim.worker.control import Control
 from fedsim.worker.federation import Federation
+from fedsim.worker.kinds import worker_for
 from fedsim.worker.lockstep import LockstepWorker
 from fedsim.worker.metrics import TrainMetrics
-from fedsim.worker.rounds import RoundWorker
 
 # Each resident wave has graphs of its own.
 _MOST_RESIDENT_WAVES = 8
@@ -100,8 +100,8 @@ def assemble(
         return Exchange(reducer, uplink, _noise_on_the_mean(spec), secret)
 
     plan = experiment.plan
-    order = order_of(server.hooks.algorithm)()
-    rounds = RoundWorker(order, plan, server, clients, exchange_for(state.uplink), graphs, control)
+    order = order_of(server.hooks.algorithm)
+    rounds = worker_for(order)(order, plan, server, clients, exchange_for(state.uplink), graphs, control)
     lockstep = None
     if state.gradient_uplink:
         exchange = exchange_for(state.gradient_uplink)

@@ -48,7 +48,7 @@ class Federation:
 
     def play(self, round_index: int, measure_drift: bool) -> Played:
         hooks = self.server.hooks
-        cohort = self.plan.cohort(round_index, self.secret)
+        cohort = self.rounds.cohort(round_index, self.secret)
         self._announce(round_index, cohort)
         lockstep = self.lockstep if hooks.in_lockstep() else None
         drift = Drift(self.reducer, hooks.server.x) if measure_drift and not lockstep else None
@@ -90,7 +90,7 @@ class Federation:
         buffers = self.server.statistics.get("buffers")
         statistics = 0 if buffers is None else buffers.nbytes
         means = 1 if in_lockstep else self.rounds.means_started
-        return Round(
+        usual = Round(
             number=round_index + 1,
             clients=cohort,
             steps=self.plan.steps[cohort],
@@ -99,8 +99,12 @@ class Federation:
             mode=Lockstep.mode if in_lockstep else self.rounds.order.mode,
             summable=exchange.uplink.summable,
         )
+        return usual if in_lockstep else self.rounds.for_the_clock(usual)
 
     def global_model(self) -> Rows:
+        return self.rounds.global_model(self._mean_model())
+
+    def _mean_model(self) -> Rows:
         """The server's model, with the clients' mean for whatever they keep of theirs."""
         model = cloned(self.server.model)
         store = self.clients.store
@@ -129,6 +133,7 @@ class Federation:
             "in_flight": exchange.wait(),
             "in_flight_round": exchange.started.round_index,
             "secret": self.secret,
+            "order": self.rounds.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], rounds_finished: int) -> None:
@@ -145,6 +150,7 @@ class Federation:
         for name, tensors in saved.items():
             copy_rows(tensors, into=own[name])
         self.clients.store.restore(state["clients"])
+        self.rounds.load_state_dict(state.get("order", {}), rounds_finished)
         if state["in_flight"] is not None:
             # Earlier checkpoints do not say, and their means are all from the last round.
             started = state.get("in_flight_round", rounds_finished - 1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from fedsim.errors import Stopped
 from fedsim.exchange.exchange import Exchange
 from fedsim.exchange.uplink import When
 from fedsim.experiment.plan import Plan
+from fedsim.network.clock import Round
 from fedsim.orders import Order
 from fedsim.orders.guard import Guard
 from fedsim.state.server import ServerState
@@ -26,6 +28,7 @@ class RoundWorker:
     """The simulator's `orders.Worker`, whose docstrings say what each step means.
 
     Nothing that outlasts the round changes before `commit`, apart from what the store can roll back.
+    An order that needs more than one server and one mean has a subclass, listed in `worker/kinds.py`.
     """
 
     def __init__(
@@ -55,6 +58,25 @@ class RoundWorker:
         """Whether the wave in hand has yet to take the first steps of the run."""
         self.means_started = 0
         """In the latest round."""
+
+    def cohort(self, round_index: int, secret: str) -> np.ndarray:
+        """The clients whose messages make up this round's mean."""
+        return self._plan.cohort(round_index, secret)
+
+    def for_the_clock(self, usual: Round) -> Round:
+        """The round that has just been played. `usual` has each client exchange its message with a server."""
+        return usual
+
+    def global_model(self, usual: Rows) -> Rows:
+        """What is evaluated and saved. `usual` is the server's, with the mean of whatever clients keep."""
+        return usual
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the order holds between rounds. All workers call it, and the first one's answer is saved."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any], rounds_finished: int) -> None:
+        """Every worker gets the whole of `state_dict`."""
 
     def play(self, round_index: int, cohort: np.ndarray, drift: Drift | None) -> None:
         self.round_index = round_index

@@ -29,7 +29,8 @@ def find_low_rank_slots(experiment: Experiment, problem: Problem, bf16: bool) ->
     plan = experiment.plan
     settings = experiment.settings
     algorithm = settings.algorithm
-    start_alike = order_of(algorithm).receive is Order.receive
+    order = order_of(algorithm)
+    start_alike = type(order).receive is Order.receive and not order.starts_differ
     descends = RowOptimizer(settings.optimizer).is_plain_descent and not algorithm.overrides("correct")
     has_waves = not settings.engine.deterministic and settings.engine.wave != 1 and plan.cohort_size > 1
     if not (start_alike and descends and has_waves):
