@@ -42,10 +42,10 @@ def main(argv: list[str]) -> int:
     )
     print("client  samples  classes  most common class")
     for client, row in enumerate(counts[:_MOST_LINES]):
-        common = f"{experiment.dataset.class_names[row.argmax()]} ({row.max() / row.sum():.0%})"
+        common = f"{experiment.dataset.group_names[row.argmax()]} ({row.max() / row.sum():.0%})"
         print(f"{client:>6}  {row.sum():>7,}  {np.count_nonzero(row):>7}  {common}")
     if len(counts) > _MOST_LINES:
         print(f"   ... and {len(counts) - _MOST_LINES:,} more")
-    figures.draw_partition(counts, experiment.dataset.class_names, picture)
+    figures.draw_partition(counts, experiment.dataset.group_names, picture)
     print(f"The picture is {picture}")
     return 0

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data import store, subsets
+from fedsim.data import scaling, store, subsets
 from fedsim.data.cache import cached
 from fedsim.data.dataset import PAD, Dataset, digest
 from fedsim.data.readers import downloads, npz, synthetic
-from fedsim.data.readers.arrays import Arrays, Samples, number_owners
-from fedsim.data.settings import DATASETS, DataSettings
+from fedsim.data.readers.arrays import Arrays, number_owners
+from fedsim.data.settings import CUSTOM, DATASETS, DataSettings
 from fedsim.errors import BadInput, require
 from fedsim.util import usercode
 
@@ -24,7 +24,7 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
     try:
         scratch.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="data-", dir=scratch)).absolute()
-        dataset = _carve(_whole(settings, folder), settings, folder / "carved")
+        dataset = _prepared(settings, folder)
     except OSError as error:
         raise BadInput(
             f"cannot write the prepared data to {scratch}: {error.strerror or error}. "
@@ -40,20 +40,32 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
         "--augment crops and flips uint8 images, and these inputs are not; use --no-augment",
     )
     require(
+        not augment or dataset.task != "segmentation",
+        "--augment would crop and flip the images but not their masks; use --no-augment",
+    )
+    require(
         not augment or min(dataset.input_shape[1:]) > PAD,
         f"--augment shifts images by up to {PAD} pixels, and these are too small for that; use --no-augment",
     )
     if not settings.normalize:
         dataset = replace(dataset, mean=(0.0,) * len(dataset.mean), std=(1.0,) * len(dataset.std))
-    return replace(dataset, augment=augment)
+    pixels = {"pixel_mean": list(dataset.mean), "pixel_std": list(dataset.std)} if dataset.images else {}
+    classes = {"classes": dataset.class_names} if dataset.class_names else {}
+    return replace(dataset, augment=augment, preprocessing=dataset.preprocessing | pixels | classes)
 
 
-def _whole(settings: DataSettings, scratch: Path) -> Dataset:
-    name = settings.dataset
-    if name not in DATASETS:
-        return store.write(scratch / "whole", _read_own(settings))
-    dataset = _built_in(settings, scratch)
-    return replace(dataset, label_values=tuple(range(dataset.classes)))
+def _prepared(settings: DataSettings, folder: Path) -> Dataset:
+    if settings.dataset in DATASETS:
+        dataset = _built_in(settings, folder)
+        require(
+            settings.targets in (None, CUSTOM, dataset.task),
+            f"{settings.dataset} is for {dataset.task}, not for {settings.targets}; drop --task",
+        )
+        dataset = replace(dataset, label_values=tuple(range(dataset.classes)) or None)
+        return _carve(dataset, settings, folder / "carved")
+    arrays = _read_own(settings)
+    dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved")
+    return scaling.standardise(dataset, arrays.numbers, settings.normalize)
 
 
 def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
@@ -73,13 +85,13 @@ def _read_own(settings: DataSettings) -> Arrays:
         from fedsim.data.readers import functions
 
         # Whoever has said how to augment, as every stored config has, expects no other augmentation.
-        return functions.read(spec, must_repeat=settings.augment is None)
+        return functions.read(spec, settings.targets, must_repeat=settings.augment is None)
     require(os.path.exists(spec), f"no such data file or folder: {spec}")
     if os.path.isdir(spec):
         from fedsim.data.readers import folders
 
         return folders.read(Path(spec))
-    return npz.read(Path(spec))
+    return npz.read(Path(spec), settings.targets)
 
 
 def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
@@ -88,12 +100,12 @@ def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
     rows = {name: np.arange(len(split)) for name, split in sources.items()}
     for name, limit in (("train", settings.train_samples), ("test", settings.test_samples)):
         if limit and limit < len(rows[name]):
-            rows[name] = subsets.pick(sources[name].labels, limit, f"{name} subset")
+            rows[name] = subsets.pick(sources[name].groups, limit, f"{name} subset")
     if settings.val_fraction:
         train = dataset.train
         kept = rows["train"]
         ids = None if train.owners is None else train.owners[kept]
-        stay, held = subsets.hold_out(train.labels[kept], settings.val_fraction, ids)
+        stay, held = subsets.hold_out(train.groups[kept], settings.val_fraction, ids)
         sources["val"] = train
         rows["train"] = kept[stay]
         rows["val"] = kept[held]
@@ -107,7 +119,7 @@ def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
     splits = {}
     for (name, split), ids in zip(sources.items(), owners, strict=True):
         if len(rows[name]) < len(split) or ids is not None:
-            samples = Samples(split.inputs()[rows[name]], split.labels[rows[name]], ids)
+            samples = replace(store.read_split(split).take(rows[name]), owners=ids)
             split = store.write_split(folder, name, samples)
         splits[name] = split
     fingerprint = digest([dataset.fingerprint, *(each.tolist() for each in rows.values())])

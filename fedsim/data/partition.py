@@ -12,8 +12,10 @@ from fedsim.data.subsets import rank_in_group, shuffled_by, sorted_by
 from fedsim.errors import BadInput, require
 from fedsim.util.seeding import stream
 
+_SKEWED_BY_GROUP = ("dirichlet", "dirichlet-capped", "labels", "shards", "dominant")
 
-def split(spec: str, train: Split, classes: int, clients: int | None, seed: int) -> list[np.ndarray]:
+
+def split(spec: str, train: Split, groups: int, clients: int | None, seed: int) -> list[np.ndarray]:
     """Each client's rows of `train`, ascending. They are disjoint, cover the set, and none is empty."""
     kind, number = parse_partition(spec)
     if kind == "natural":
@@ -25,8 +27,13 @@ def split(spec: str, train: Split, classes: int, clients: int | None, seed: int)
             clients <= len(train),
             f"{clients:,} clients cannot share {len(train):,} training samples; use fewer --clients",
         )
+        require(
+            groups > 1 or kind not in _SKEWED_BY_GROUP,
+            f"--partition {spec} shares out classes, and these samples have nothing like a class; "
+            "use iid or quantity, or give each sample a client and use natural",
+        )
         # A class without training samples must not count as one of a client's classes.
-        labels = (np.cumsum(np.bincount(train.labels, minlength=classes) > 0) - 1)[train.labels]
+        labels = (np.cumsum(np.bincount(train.groups, minlength=groups) > 0) - 1)[train.groups]
         rng = stream(seed, "partition")
         rule = getattr(schemes, kind.replace("-", "_"))
         owners = _fill_empty(rule(labels, clients, number, rng), clients, rng)
@@ -44,11 +51,14 @@ def class_counts(parts: list[np.ndarray], labels: np.ndarray, classes: int) -> n
 def _natural(train: Split, clients: int | None) -> np.ndarray:
     if train.owners is None:
         raise BadInput(
-            "--partition natural needs each training sample's client: a `client` array in a .npz, "
-            "or (input, label, client) samples from a function"
+            "--partition natural needs each training sample's client: --client-column for a table, "
+            "a `client` array in a .npz, or (input, label, client) samples from a function"
         )
     own = int(train.owners.max()) + 1
-    require(clients in (None, own), f"the data has {own:,} clients of its own, not {clients}; drop --clients")
+    require(
+        clients in (None, own),
+        f"the data has {own:,} clients of its own, not {clients}; drop --clients, or choose a --partition",
+    )
     return train.owners
 
 

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ DATASETS = {
     "emnist": "112,800 handwritten characters of 28×28 in 47 balanced classes",
     "synthetic": "10,000 generated images shaped like CIFAR-10; nothing to download",
 }
+TASKS = ("classification", "multilabel", "regression", "language", "segmentation")
+CUSTOM = "custom"
+"""Stands for a user's task that extends no built-in one, and so gets its targets as they are."""
+HUB = "hf:"
 # Each partition's default number, if it takes one, and its summary. Its rule has the same name in schemes.py.
 _PARTITIONS = {
     "iid": (None, "equal random shares"),
@@ -42,7 +47,25 @@ class DataSettings:
     """Data"""
 
     dataset: str = "cifar10"
-    """A name from `fedsim list`, a .npz file, an image folder, or file.py:function."""
+    """A name from `fedsim list`, a table, text or .npz file, a folder, hf:NAME, or file.py:function."""
+    task: str | None = None
+    """classification, multilabel, regression, language, segmentation or file.py:Class
+    (default: what the data says)."""
+    label: str | None = None
+    """The column to predict, or several with commas between them."""
+    client_column: str | None = None
+    """The column that names each row's client."""
+    text_column: str | None = None
+    """The column of text that is the model's input."""
+    test_file: str | None = None
+    """The test set of a table or a text file (default: a fixed part of --dataset)."""
+    tokenizer: str | None = None
+    """characters, words or hf:NAME
+    (default: an hf: model's own; else characters, or words for labelled text)."""
+    context: int | None = None
+    """Tokens in a sample of text (default: 64, or for labelled text the longest, up to 128)."""
+    image_size: int | None = None
+    """Scale and crop image files to squares of this side."""
     data_dir: str | None = None
     """A torchvision root (default: $FEDSIM_DATA, else ~/.cache/fedsim)."""
     partition: str = "iid"
@@ -52,7 +75,7 @@ class DataSettings:
     augment: bool | None = None
     """Pad, crop and flip the training images (default: on for CIFAR)."""
     normalize: bool = True
-    """Standardise each channel of an image; without it, pixels run from 0 to 1."""
+    """Standardise an image's channels, a table's numbers and regression targets by the training set."""
     train_samples: int | None = None
     """Use at most this many training samples, in the classes' proportions."""
     test_samples: int | None = None
@@ -61,13 +84,16 @@ class DataSettings:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dataset", _spell_dataset(self.dataset))
         object.__setattr__(self, "data_dir", _absolute(self.data_dir) if self.data_dir else None)
+        object.__setattr__(self, "test_file", _absolute(self.test_file) if self.test_file else None)
+        object.__setattr__(self, "task", _spell_task(self.task))
+        object.__setattr__(self, "tokenizer", _spell_tokenizer(self.tokenizer))
         kind, number = parse_partition(self.partition)
         object.__setattr__(self, "partition", f"{kind}:{number:.12g}" if number else kind)
         require(
             0 <= self.val_fraction < 1,
             f"--val-fraction is a fraction from 0 to below 1, not {self.val_fraction}",
         )
-        positive(self, "train_samples", "test_samples")
+        positive(self, "train_samples", "test_samples", "context", "image_size")
         require(
             kind != "natural" or self.dataset not in DATASETS,
             f"{self.dataset} has no client ids, which --partition natural needs; "
@@ -75,9 +101,27 @@ class DataSettings:
         )
 
     @property
+    def targets(self) -> str | None:
+        """The built-in task whose targets --task needs, or `CUSTOM`. None leaves it to the data."""
+        if self.task is None or self.task in TASKS:
+            return self.task
+        return getattr(usercode.load(self.task), "targets", None) or CUSTOM
+
+    def for_model(self, model: Any) -> "DataSettings":
+        """These settings with a Hugging Face model's own tokenizer, unless one was chosen."""
+        if self.tokenizer is None and isinstance(model, str) and model.startswith(HUB):
+            return replace(self, tokenizer=model)
+        return self
+
+    @property
     def root(self) -> Path:
         """Where the built-in data sets are kept."""
         return Path(self.data_dir or _absolute(os.environ.get("FEDSIM_DATA") or "~/.cache/fedsim"))
+
+
+def has_own_clients(values: Mapping[str, Any]) -> bool:
+    """Whether these flags choose data whose partition is `natural` by default."""
+    return bool(values.get("client_column"))
 
 
 def parse_partition(spec: str) -> tuple[str, float]:
@@ -101,6 +145,8 @@ def _spell_dataset(spec: Any) -> Any:
     if callable(spec):
         return spec
     spec = os.fspath(spec)
+    if spec.startswith(HUB):
+        return _spell_hub_name(spec)
     if usercode.is_reference(spec):
         return usercode.describe(spec)
     # A built-in's name wins over a folder of that name, which ./ selects.
@@ -108,6 +154,27 @@ def _spell_dataset(spec: Any) -> Any:
     if not built_in and (os.sep in spec or "." in spec or os.path.exists(spec)):
         return _absolute(spec)
     return choose("data set", spec, DATASETS)
+
+
+def _spell_task(spec: Any) -> Any:
+    if not isinstance(spec, str):
+        return spec
+    return usercode.describe(spec) if usercode.is_reference(spec) else choose("task", spec, TASKS)
+
+
+def _spell_tokenizer(spec: str | None) -> str | None:
+    if spec is None:
+        return None
+    if spec.startswith(HUB):
+        return _spell_hub_name(spec)
+    return choose("tokenizer", spec, ("characters", "words", f"{HUB}NAME"))
+
+
+def _spell_hub_name(spec: str) -> str:
+    """A name on the hub as it is, and a local folder by its whole path."""
+    name = spec.removeprefix(HUB)
+    require(name, f"{spec} lacks a name, as in hf:NAME")
+    return HUB + _absolute(name) if os.path.exists(os.path.expanduser(name)) else spec
 
 
 def _absolute(path: str) -> str:

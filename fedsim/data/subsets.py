@@ -5,6 +5,8 @@ import numpy as np
 from fedsim.errors import require
 from fedsim.util.seeding import stream
 
+TEST_FRACTION = 0.2
+
 
 def pick(labels: np.ndarray, count: int, purpose: str) -> np.ndarray:
     """The rows of `count` samples, in their original order."""
@@ -27,6 +29,20 @@ def hold_out(labels: np.ndarray, fraction: float, owners: np.ndarray | None) -> 
     )
     held = np.sort(order[spare][:count])
     return np.setdiff1d(order, held), held
+
+
+def test_rows(groups: np.ndarray, owners: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that stay, and a fifth of each client's rows to test on. Every client keeps a sample."""
+    owners = np.zeros(len(groups), np.int64) if owners is None else owners
+    order = shuffled_by(groups, stream(0, "test rows"))
+    order = order[sorted_by(owners[order])]
+    # The rows are in order of client and then of group, so every fifth of them keeps both in proportion.
+    period = round(1 / TEST_FRACTION)
+    is_held = np.zeros(len(order), bool)
+    is_held[order[period // 2 :: period]] = True
+    is_held &= np.bincount(owners)[owners] > 1
+    require(is_held.any(), "there are too few samples to spare some for testing; give a test set")
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
 def rank_in_group(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:

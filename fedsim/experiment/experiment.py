@@ -25,7 +25,7 @@ class Experiment:
     members: np.ndarray
     """The training samples of client 0, then those of client 1, and so on."""
     class_counts: np.ndarray
-    """[client, class]."""
+    """[client, class], or for other tasks than classification [client, group]."""
 
     def is_logged(self, rounds: int) -> bool:
         """Whether an evaluation follows when this many rounds are finished."""
@@ -34,10 +34,10 @@ class Experiment:
 
 def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
     """Load and split the data, and settle what depends on it."""
-    dataset = prepare(settings.data, scratch)
+    dataset = prepare(settings.data.for_model(settings.model.model), scratch)
     rounds = settings.rounds
     parts = partition.split(
-        settings.data.partition, dataset.train, dataset.classes, rounds.clients, rounds.seed
+        settings.data.partition, dataset.train, len(dataset.group_names), rounds.clients, rounds.seed
     )
     rounds = replace(rounds, clients=len(parts))
     sizes = np.array([len(part) for part in parts])
@@ -56,5 +56,5 @@ def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
         model=replace(settings.model, eval_every=settings.model.eval_every or plan.evaluation_gap),
     )
     check_combination(settings)
-    counts = partition.class_counts(parts, dataset.train.labels, dataset.classes)
+    counts = partition.class_counts(parts, dataset.train.groups, len(dataset.group_names))
     return Experiment(settings, dataset, plan, np.concatenate(parts), counts)

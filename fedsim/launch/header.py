@@ -22,7 +22,7 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
         *_placement(spec, started),
         f"{model} on {data}; {_count(experiment.plan.rounds, 'round')} of {work}",
         f"  {_samples(experiment)}",
-        f"  {_classes(experiment)}",
+        f"  {_targets(experiment)}",
         f"  {_optimizer(experiment)}",
         f"  {_schedule(experiment)}",
     ]
@@ -55,6 +55,18 @@ def _samples(experiment: Experiment) -> str:
     return (
         f"{len(dataset.train):,} training{validation} and {len(dataset.test):,} test samples of shape {shape}"
     )
+
+
+def _targets(experiment: Experiment) -> str:
+    dataset = experiment.dataset
+    descriptions = {
+        "multilabel": f"multilabel classification with {_count(dataset.outputs, 'label')}",
+        "regression": f"regression on {_count(dataset.outputs, 'target')}",
+        "language": f"next-token prediction with a vocabulary of {dataset.outputs:,}",
+        "segmentation": f"segmentation into {dataset.outputs:,} classes",
+        "custom": f"fields: {', '.join(dataset.train.fields())}",
+    }
+    return descriptions.get(dataset.task) or _classes(experiment)
 
 
 def _classes(experiment: Experiment) -> str:

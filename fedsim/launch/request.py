@@ -46,7 +46,7 @@ class Request:
                 self._record_resume(folder, experiment, preflight)
             else:
                 _record_start(folder, experiment, preflight)
-            folder.write_clients(experiment.class_counts, experiment.dataset.class_names)
+            folder.write_clients(experiment.class_counts, experiment.dataset.group_names)
         except BaseException as error:
             folder.release()
             if isinstance(error, OSError):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from fedsim.algorithm import Algorithm
-from fedsim.data.settings import DataSettings
+from fedsim.data.settings import DataSettings, has_own_clients
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
@@ -251,7 +251,9 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
         defaults["weighting"] = "uniform"
         # The channels' means and deviations would reach the model without any noise.
         defaults["normalize"] = False
-    if str(chosen.get("partition")).strip().lower() != "natural":
+    if has_own_clients(chosen):
+        defaults["partition"] = "natural"
+    if str((defaults | chosen).get("partition")).strip().lower() != "natural":
         defaults.setdefault("clients", _DEFAULT_CLIENTS)
     return defaults
 

@@ -40,6 +40,8 @@ def is_reference(spec: object) -> bool:
     """Whether `spec` is an object or names one, as opposed to a built-in's name or a data path."""
     if not isinstance(spec, str):
         return True
+    if spec.startswith(("hf:", "timm:")):
+        return False
     return spec.endswith(".py") or (":" in spec and spec.rpartition(":")[2].isidentifier())
 
 

@@ -302,7 +302,7 @@ def make():
     print("made")
     time.sleep(0.5)
     samples = arrays.Samples(np.arange(1e5), np.arange(100_000) % 2)
-    return arrays.tidy(samples, samples)
+    return tidy(samples, samples)
 
 print("ready", flush=True)
 sys.stdin.read()

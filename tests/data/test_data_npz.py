@@ -140,7 +140,6 @@ MANY = blobs(200, 100, classes=100)
         (changed("x_test", lambda x: x[:0]), "x_test holds no samples"),
         (changed("x", lambda x: x.astype(str)), "real numbers"),
         (changed("x", lambda x: x.astype(object)), "Python objects"),
-        (changed("y", lambda y: np.ones((len(y), 3))), "not one-hot"),
         (
             PLAIN | {"y_train": np.eye(3)[PLAIN["y_train"]], "y_test": np.eye(2)[[0, 1] * 15]},
             "3 one-hot columns",

@@ -27,6 +27,10 @@ class Train:
     labels: np.ndarray
     owners: np.ndarray | None = None
 
+    @property
+    def groups(self):
+        return self.labels
+
     def __len__(self):
         return len(self.labels)
 

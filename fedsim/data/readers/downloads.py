@@ -19,7 +19,8 @@ import numpy as np
 
 from fedsim.data import store
 from fedsim.data.dataset import digest
-from fedsim.data.readers.arrays import Arrays, Samples, note, tidy
+from fedsim.data.readers.arrays import Arrays, Samples, note
+from fedsim.data.readers.tidy import tidy
 from fedsim.errors import BadInput
 from fedsim.util.files import replacing
 from fedsim.util.names import normalise_name

@@ -9,12 +9,12 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
 from fedsim.data.readers import layouts
-from fedsim.data.readers.arrays import Arrays, Samples, note, tidy
+from fedsim.data.readers.arrays import Arrays, Samples, note
 from fedsim.data.readers.pictures import Converter
-from fedsim.data.subsets import hold_out
+from fedsim.data.readers.tidy import tidy
+from fedsim.data.subsets import TEST_FRACTION, hold_out
 from fedsim.errors import BadInput, require
 
-TEST_FRACTION = 0.2
 # The whole set is held in memory, so photographs cannot stay at their own size.
 LARGEST_KEPT = 256
 LARGEST_RESIZED = 64

@@ -11,7 +11,8 @@ from torch.utils import data as torch_data
 from tqdm import tqdm
 
 from fedsim.data.readers import columns, npz
-from fedsim.data.readers.arrays import Arrays, Samples, note, tidy
+from fedsim.data.readers.arrays import Arrays, Samples, note
+from fedsim.data.readers.tidy import tidy
 from fedsim.errors import BadInput, require
 from fedsim.util import usercode
 from fedsim.util.names import normalise_name
@@ -41,7 +42,7 @@ _REREAD_TO_NOTE = 8
 """Another number would change a random test set, which is read next, and so strand stored runs."""
 
 
-def read(spec: Any, must_repeat: bool) -> Arrays:
+def read(spec: Any, task: str | None, must_repeat: bool) -> Arrays:
     """With `must_repeat`, a training set that gives other samples at each reading is refused."""
     name = usercode.describe(spec)
     # A fixed seed makes random_split and generated data the same in every run, and so on resuming.
@@ -51,7 +52,7 @@ def read(spec: Any, must_repeat: bool) -> Arrays:
         with usercode.user_errors(f"cannot read the data of {name}"):
             returned = function()
             try:
-                return _arrays(*_pair(returned), must_repeat)
+                return _arrays(*_pair(returned), task, must_repeat)
             except BadInput as error:
                 raise BadInput(f"{name}: {error}") from None
 
@@ -80,7 +81,7 @@ def _pair_by_name(returned: Mapping[Any, Any]) -> tuple[Any, Any]:
     return train, test
 
 
-def _arrays(train: Any, test: Any, must_repeat: bool) -> Arrays:
+def _arrays(train: Any, test: Any, task: str | None, must_repeat: bool) -> Arrays:
     train = _unwrap("training", train)
     test = _unwrap("test", test)
     _check_numbering(train, test)
@@ -90,7 +91,7 @@ def _arrays(train: Any, test: Any, must_repeat: bool) -> Arrays:
         columns.to_arrays(role, train_column, test_column)
         for role, train_column, test_column in zip_longest(_ROLES, train_columns, test_columns)
     )
-    return tidy(*map(Samples, inputs, labels, clients))
+    return tidy(*map(Samples, inputs, labels, clients), task=task)
 
 
 def _unwrap(which: str, data: Any) -> Any:

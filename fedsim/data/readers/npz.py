@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data.readers.arrays import Arrays, Samples, note, tidy
+from fedsim.data.readers.arrays import Arrays, Samples, note
+from fedsim.data.readers.tidy import tidy
 from fedsim.errors import BadInput, require
 from fedsim.util.names import normalise_name
 
@@ -20,7 +21,7 @@ _OTHER_SPELLINGS = {
 }
 
 
-def read(path: Path) -> Arrays:
+def read(path: Path, task: str | None) -> Arrays:
     how = f"save it with np.savez(path, {', '.join(f'{key}=...' for key in REQUIRED)})"
     try:
         archive = np.lib.npyio.NpzFile(path, allow_pickle=False)  # type: ignore[arg-type]
@@ -40,6 +41,7 @@ def read(path: Path) -> Arrays:
         return tidy(
             Samples(found["x_train"], found["y_train"], found.get("client")),
             Samples(found["x_test"], found["y_test"], found.get("client_test")),
+            task,
         )
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
