@@ -11,11 +11,10 @@ from fedsim.cli import flags
 from fedsim.cli.parser import read_options, wants_help
 from fedsim.errors import BadInput, require
 from fedsim.network.settings import NetworkSettings
-from fedsim.util.fields import CliText, convert, flag, types_of
+from fedsim.util.fields import flag, types_of
 from fedsim.util.names import choose
 
 if TYPE_CHECKING:
-    from fedsim.compare.grouping import Comparison
     from fedsim.compare.plots.curves import View
     from fedsim.compare.table import Table
 
@@ -38,12 +37,18 @@ class Options:
 
     format: str = "terminal"
     """terminal, csv, markdown or latex, on standard output."""
+    metric: str | None = None
+    """What the table, --target, --pick and the plot go by, such as auc (default: the task's goal)."""
+    better: str | None = None
+    """higher or lower, for a metric that does not say which way is better."""
     target: str | None = None
-    """Give the rounds, bytes and time to this test accuracy, in percent."""
+    """Give the rounds, bytes and time to this test score; accuracy is in percent."""
     pick: str | None = None
     """Keep the best value of these settings on validation data: lr or lr,mu."""
+    columns: str | None = None
+    """Add these columns of metrics.csv to the table: test_loss,drift."""
     per_client: bool = False
-    """Add the mean and the worst tenth of clients' accuracies."""
+    """Add the mean and the worst tenth of clients' scores."""
     each: bool = False
     """Give each run its own row, folding no seeds."""
     plot: str | None = None
@@ -54,8 +59,8 @@ class Options:
     """One self-contained .html file with everything; also --html."""
     x: str | None = None
     """epoch, round, bytes, time or wall (default: time with --target or re-timing, else epoch)."""
-    y: str = "test_acc"
-    """A column of metrics.csv; test_acc is drawn beside any personal_acc."""
+    y: str | None = None
+    """The column of metrics.csv to draw (default: the metric, beside any personal one)."""
     panel: str | None = None
     """A panel for each value of this setting, or none (default: chosen for you)."""
     log_x: bool | None = None
@@ -68,18 +73,17 @@ def main(argv: list[str]) -> int:
         print(f"{_USAGE}\n{flags.describe(Options)}\n\n{_RETIMING}\n{network}")
         return 0
     kinds = types_of(Options) | types_of(NetworkSettings)
-    paths, given = read_options(argv, kinds, spellings={"html": "report"}, repeatable=["pick"])
+    paths, given = read_options(argv, kinds, spellings={"html": "report"}, repeatable=["pick", "columns"])
     paths = paths or ["runs"]
     changes = _network_changes(given)
     args = Options(**given)
     # numpy and matplotlib load only from here on, so that --help is instant.
-    from fedsim.compare import grouping, picking, records, retime
+    from fedsim.compare import goal, grouping, picking, records, retime
     from fedsim.compare.formats import FORMATS
     from fedsim.compare.table import Table
     from fedsim.compare.text import printable
 
     form = choose("format", _respell(args.format), FORMATS)
-    target = _target(args.target)
     require(
         not args.report or Path(args.report).suffix.lower() in (".html", ".htm"),
         f"--report {args.report}: name the file to write, ending in .html, and give the runs before it",
@@ -90,16 +94,23 @@ def main(argv: list[str]) -> int:
     if changes:
         retime.retime(runs, changes, notes)
     comparison = grouping.compare(runs, notes, args.each)
+    metric = goal.find_column(runs, args.metric) if args.metric else None
+    further = [goal.find_column(runs, name) for name in args.columns.split(",")] if args.columns else []
+    if args.better:
+        goal.override_direction(runs, metric or goal.shared_headline(runs, "--better"), args.better)
+    target = None
+    if args.target is not None:
+        target = goal.read_target(runs, metric or goal.shared_headline(runs, "--target"), args.target)
     if args.pick:
-        picking.pick(comparison, args.pick.split(","), notes)
+        picking.pick(comparison, args.pick.split(","), notes, metric)
     if changes:
         notes.append("re-timed for " + " ".join(f"{flag(key)} {value}" for key, value in changes.items()))
 
-    table = Table(comparison, target, args.per_client)
+    table = Table(comparison, target, args.per_client, metric, further)
     by_default = form == "terminal" and not args.report and not args.no_plot
     view = None
     if args.plot or args.report or by_default:
-        view = _view(args, comparison, target, timed=bool(changes) or target is not None, notes=notes)
+        view = _view(args, table, timed=bool(changes) or target is not None, notes=notes)
     print(FORMATS[form](table), end="", flush=True)
     # Other formats are for files and programs, so their remarks stay out of the way.
     remarks = sys.stdout if form == "terminal" else sys.stderr
@@ -119,17 +130,6 @@ def _respell(name: str) -> str:
     return _OTHER_SPELLINGS.get(name.lower(), name)
 
 
-def _target(text: str | None) -> float | None:
-    if text is None:
-        return None
-    target = convert("target", float, CliText(text.removesuffix("%")))
-    require(
-        (0 if text.endswith("%") else 1) < target <= 100,
-        f"--target is an accuracy in percent, such as 70, not {text}",
-    )
-    return target
-
-
 def _network_changes(given: dict[str, Any]) -> dict[str, Any]:
     """Take the flags of the simulated clock out of `given`, and check them."""
     changes = {name: given.pop(name) for name in types_of(NetworkSettings) if name in given}
@@ -137,16 +137,17 @@ def _network_changes(given: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(checked, name) for name in changes}
 
 
-def _view(
-    args: Options, comparison: Comparison, target: float | None, timed: bool, notes: list[str]
-) -> View | None:
+def _view(args: Options, table: Table, timed: bool, notes: list[str]) -> View | None:
     """What to draw, or None if no run has been evaluated yet."""
+    from fedsim.compare.goal import find_column
     from fedsim.compare.plots import curves, figures, panels
 
     if args.plot:
         figures.check_suffix(_path(args.plot))
+    comparison = table.comparison
     runs = comparison.runs
-    y = choose("column", args.y, {name: None for run in runs for name in run.metrics})
+    y = find_column(runs, args.y) if args.y else table.metric
+    drawn = y or " or ".join(table.headlines)
     if args.panel is None:
         panel = panels.choose_panel(comparison)
     elif args.panel.lower() == "none":
@@ -170,11 +171,11 @@ def _view(
     missing = lacking(x)
     if missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        notes.append(f"no curve of {y} against {x} for {missing[0]}{more}")
+        notes.append(f"no curve of {drawn} against {x} for {missing[0]}{more}")
     if len(missing) == len(runs) and not args.report:
-        require(not args.plot, f"no run has {y} against {x} to plot; choose another --x or --y")
+        require(not args.plot, f"no run has {drawn} against {x} to plot; choose another --x or --y")
         return None
-    return curves.View(x, y, panel, target, args.log_x)
+    return curves.View(x, y, panel, table.target, args.log_x)
 
 
 def _draw(

@@ -1,5 +1,6 @@
 """`fedsim sweep`."""
 
+import math
 import os
 import signal
 import sys
@@ -167,8 +168,11 @@ def _run(
 def _report(settings: SweepSettings, head: str, entry: Entry) -> None:
     """A line for a run that has ended. One that was interrupted is only counted."""
     if entry.status == "done":
-        last = {key: column[-1] for key, column in Run(entry.folder).columns().items()}
-        settings.say(f"{head} test accuracy {last['test_acc']:.2f}% in {last['wall_s']:,.1f} s")
+        run = Run(entry.folder)
+        last = {key: column[-1] for key, column in run.columns().items()}
+        headline = f"test_{run.scoring.goal}"
+        score = run.scoring.phrase(headline, last.get(headline, math.nan))
+        settings.say(f"{head} {score} in {last['wall_s']:,.1f} s")
     elif entry.status != "interrupted":
         cause = f"failed: {entry.message}" if entry.status == "failed" else entry.message
         with suppress(OSError):

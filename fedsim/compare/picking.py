@@ -4,12 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedsim.compare.goal import direction_of, shared_headline
 from fedsim.compare.grouping import Comparison, Group, by, natural, split
+from fedsim.compare.records import Record
 from fedsim.errors import require
+from fedsim.runs.scores import Score
 
 
-def pick(comparison: Comparison, typed: Sequence[str], notes: list[str]) -> None:
-    """Of groups that differ only in the `typed` settings, keep the best by final validation accuracy."""
+def pick(comparison: Comparison, typed: Sequence[str], notes: list[str], metric: str | None = None) -> None:
+    """Of groups that differ only in the `typed` settings, keep the best by its final validation score.
+
+    `metric` is the column that the user wants to be good, if it is not the runs' own goal.
+    """
     keys = [comparison.find_key(key) for key in typed]
     # Defaults that follow from the picked settings, as the rate does from the optimizer, go with them.
     fixed = [key for key in comparison.chosen if key not in keys]
@@ -20,8 +26,10 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str]) -> None
         if len(rivals) == 1 or not candidates:
             kept += rivals
             continue
-        column = _common_column(candidates)
-        best = max(candidates, key=lambda group: np.mean([run.final(column) for run in group.runs]))
+        runs = [run for group in candidates for run in group.runs]
+        column = _asked_column(runs, metric) if metric else _usual_column(runs)
+        better = max if direction_of(runs, column) == "higher" else min
+        best = better(candidates, key=lambda group: np.mean([run.final(column) for run in group.runs]))
         kept.append(best)
 
         remarks = [f"{best.describe(fixed)}: picked {best.describe(keys)} of {len(rivals)} by {column}"]
@@ -33,23 +41,39 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str]) -> None
     comparison.groups = kept
 
 
-def _common_column(candidates: list[Group]) -> str:
+def _usual_column(runs: list[Record]) -> str:
     """The one column that judges all candidates: the clients' own models if all have them."""
-    runs = [run for group in candidates for run in group.runs]
-    if all(run.has("personal_val_acc") for run in runs):
-        return "personal_val_acc"
+    goal = Score.of(shared_headline(runs, "--pick")).name
+    shared = f"val_{goal}"
+    personal = f"personal_val_{goal}"
+    if all(run.has(personal) for run in runs):
+        return personal
     for run in runs:
         require(
-            run.has("val_acc") or not run.has("personal_val_acc"),
-            f"--pick cannot weigh the personal_val_acc of {run.path} against other runs' val_acc; "
+            run.has(shared) or not run.has(personal),
+            f"--pick cannot weigh the {personal} of {run.path} against other runs' {shared}; "
             "train it again, which records both, or leave it out",
         )
+    return _asked_column(runs, shared)
+
+
+def _asked_column(runs: list[Record], metric: str) -> str:
+    """`metric` itself, or its twin on validation data if it is measured on test data."""
+    scope, name = Score.of(metric)
+    require(
+        scope not in ("swa", "client", "worst"),
+        f"--pick never looks at test data, and {metric} is measured on nothing else; choose another --metric",
+    )
+    scope = {"test": "val", "personal": "personal_val"}.get(scope, scope)
+    column = Score(scope, name).column
+    for run in runs:
         require(
-            run.has("val_acc"),
-            f"--pick never looks at test data, and {run.path} has no val_acc; "
+            run.has(column) or scope not in ("val", "personal_val"),
+            f"--pick never looks at test data, and {run.path} has no {column}; "
             "train with --val-fraction 0.1, or leave out --pick",
         )
-    return "val_acc"
+        require(run.has(column), f"--pick goes by {column}, which {run.path} lacks; leave that run out")
+    return column
 
 
 def _at_edge(best: Group, rivals: list[Group], key: str) -> bool:

@@ -13,6 +13,7 @@ from fedsim.errors import BadInput, require
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.metrics import Metrics, NotMetrics, read_metrics
 from fedsim.runs.run import Run
+from fedsim.runs.scores import Scoring
 
 # The Overlap-Local-SGD authors' script puts its settings in the log's name, and writes a log for each rank.
 _AUTHORS_NAME = re.compile(
@@ -45,9 +46,21 @@ class Record:
         return self.info.get("algo_flags", ())
 
     @property
+    def scoring(self) -> Scoring:
+        return Scoring.from_info(self.info)
+
+    @property
+    def headline(self) -> str:
+        """The column that it is judged by: its goal on test data, or what a bare file has in its place."""
+        goal = self.scoring.goal
+        if not self.folder and not {f"test_{goal}", f"personal_{goal}"} & self.metrics.keys():
+            return f"val_{goal}" if f"val_{goal}" in self.metrics else f"train_{goal}"
+        return f"test_{goal}"
+
+    @property
     def is_scored(self) -> bool:
-        """Whether its last row has an accuracy on test data, of either kind."""
-        return self.has("test_acc") or self.has("personal_acc")
+        """Whether its last row has a score, of the global model or of the clients' own."""
+        return self.has(self.headline) or self.has(f"personal_{self.scoring.goal}")
 
     def column(self, name: str) -> np.ndarray:
         """A metric at each evaluation; NaN where it was not recorded. `bytes` is up and down together."""
@@ -55,7 +68,7 @@ class Record:
             return self.column("bytes_up") + self.column("bytes_down")
         if name in self.metrics:
             return self.metrics[name]
-        return np.full(len(self.metrics["test_acc"]), np.nan)
+        return np.full(len(next(iter(self.metrics.values()))), np.nan)
 
     def final(self, name: str) -> float:
         """A metric at the last evaluation, or NaN."""
@@ -117,13 +130,15 @@ def _read_folder(path: Path) -> Record:
     status = str(run.status)
     record = Record(path, run.config, status, run.columns(), run.info, RunFolder(path))
     cut_short = record.final("round") < (record.info.get("rounds") or 0)
-    if status == "done" and (cut_short or not record.is_scored):
+    # A goal can be undefined, as the AUC is on a test set of one class, but the loss never is.
+    if status == "done" and (cut_short or not (record.is_scored or record.has("test_loss"))):
         record.status = "incomplete"
     return record
 
 
 def _read_file(path: Path) -> Record:
-    record = Record(path, {}, "done", read_metrics(path))
+    metrics = read_metrics(path)
+    record = Record(path, {}, "done", metrics, Scoring.from_columns(metrics).as_info())
     for loss in (record.column("train_loss"), record.column("test_loss")):
         if np.isinf(loss).any() or (np.isfinite(loss).any() and np.isnan(loss[-1])):
             record.status = "diverged"

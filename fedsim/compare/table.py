@@ -1,31 +1,28 @@
 """The table of a comparison: which figures it has, and how each is written."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from fedsim.compare.goal import Target, scoring_of
 from fedsim.compare.grouping import Comparison, Group, show
 from fedsim.compare.records import Record
 from fedsim.compare.text import printable
 from fedsim.runs.folder import escape_formula
+from fedsim.runs.log import COLUMNS
+from fedsim.runs.scores import Score
 
-TITLES = {
-    "test_acc": "test accuracy (%)",
-    "personal_acc": "personal accuracy (%)",
-    "val_acc": "validation accuracy (%)",
-    "personal_val_acc": "personal validation accuracy (%)",
-    "swa_acc": "SWA accuracy (%)",
-    "client_acc": "client accuracy (%)",
-    "client_acc_worst": "worst clients (%)",
-    "epsilon": "epsilon",
-}
 COSTS = {"round": "rounds", "bytes": "bytes", "sim_s": "simulated s"}
 MISSING = "-"
 
+_SCOPES = ("test", "personal", "val", "personal_val", "swa")
+_CLIENT_SCOPES = ("client", "worst")
+_TELLING_GAP = 1.0
+"""Points between accuracy and balanced accuracy, above which accuracy alone would mislead."""
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
@@ -59,15 +56,26 @@ class Table:
     """A row for each group: its differing settings, its final results, and what they cost."""
 
     comparison: Comparison
-    target: float | None = None
-    """Give the costs of reaching this test accuracy, in place of the whole run's."""
+    target: Target | None = None
+    """Give the costs of reaching this, in place of the whole run's."""
     per_client: bool = False
-    """Show people the clients' accuracies too. CSV always has them."""
+    """Show people the clients' scores too. CSV always has them."""
+    metric: str | None = None
+    """The column to lead with, in place of each run's own."""
+    further: Sequence[str] = ()
+    """Other columns that the user asked for."""
+
+    @cached_property
+    def headlines(self) -> list[str]:
+        if self.metric:
+            return [self.metric]
+        runs = self.comparison.runs
+        return list(dict.fromkeys(run.headline for run in runs if run.is_scored)) or [runs[0].headline]
 
     @cached_property
     def results(self) -> list[str]:
-        """The metrics that get a column."""
-        return [name for name in TITLES if name == "test_acc" or self._is_recorded(name)]
+        """The metrics that people are shown."""
+        return self._results(self.per_client)
 
     @cached_property
     def costs(self) -> dict[str, str]:
@@ -80,13 +88,13 @@ class Table:
     def cells(self) -> Cells:
         groups = self.comparison.groups
         keys = self.comparison.keys
-        results = [name for name in self.results if self.per_client or not name.startswith("client_")]
-        goal = "" if self.target is None else f" to {self.target:g}%"
+        results = self.results
+        goal = "" if self.target is None else f" to {self.target}"
         with_status = any(len(group.done) < len(group.runs) for group in groups)
 
-        header = [*keys, "n"]
-        header += [TITLES[name] for name in results]
-        header += [title + goal for title in self.costs.values()]
+        figures = ["n", *(self._heading(name) for name in results)]
+        figures += [heading + goal for heading in self.costs.values()]
+        header = [f"{key} (setting)" if key in (*figures, "status") else key for key in keys] + figures
         numeric = range(len(keys), len(header))
         if with_status:
             header.append("status")
@@ -95,7 +103,7 @@ class Table:
         for group in groups:
             row = [show(group.settings.get(key, MISSING)) or "none" for key in keys]
             row.append(str(len(group.done)))
-            row += [_result_cell(group, name) for name in results]
+            row += [self._result_cell(group, name) for name in results]
             row += [self._cost_cell(group, name) for name in self.costs]
             if with_status:
                 row.append(status(group))
@@ -105,26 +113,56 @@ class Table:
     def values(self) -> list[dict[str, object]]:
         """The rows for programs: unrounded numbers, each in a column of its own."""
         groups = self.comparison.groups
-        partial = [name for name in self.results if any(_is_partial(group, name) for group in groups)]
+        recorded = [name for run in self.comparison.runs for name in run.metrics if _is_result(run, name)]
+        results = list(dict.fromkeys([*self._results(per_client=True), *recorded]))
+        partial = [name for name in results if any(_is_partial(group, name) for group in groups)]
         suffix = "" if self.target is None else "_to_target"
         rows = []
         for group in groups:
             row: dict[str, object] = {}
             for key in self.comparison.keys:
                 value = group.settings.get(key)
-                row[escape_formula(key)] = escape_formula(value) if isinstance(value, str) else show(value)
+                heading = f"{key}_setting" if key in ("n", "reached", "status") else escape_formula(key)
+                row[heading] = escape_formula(value) if isinstance(value, str) else show(value)
             row["n"] = len(group.done)
             if self.target is not None:
-                row["reached"] = self._cost(group, "test_acc").n
-            for name in self.results:
-                row |= _spread_columns(name, _final(group, name))
+                row["reached"] = self._cost(group, self.target.column).n
+            for name in results:
+                row |= _spread_columns(escape_formula(name), _final(group, name))
                 if name in partial:
-                    row[f"{name}_n"] = _final(group, name).n
+                    row[escape_formula(f"{name}_n")] = _final(group, name).n
             for name in self.costs:
                 row |= _spread_columns(name + suffix, self._cost(group, name))
             row["status"] = status(group)
             rows.append(row)
         return rows
+
+    def _results(self, per_client: bool) -> list[str]:
+        runs = self.comparison.runs
+        scopes = _SCOPES + _CLIENT_SCOPES if per_client else _SCOPES
+        columns = []
+        for headline in self.headlines:
+            twins = [Score(scope, Score.of(headline).name).column for scope in scopes]
+            columns += [headline, *filter(self._is_recorded, twins)]
+        for run in runs:
+            if run.scoring.goal != "acc" or _is_imbalanced(run):
+                columns += [name for name in run.metrics if _is_test_metric(name) and run.has(name)]
+        if self._is_recorded("epsilon"):
+            columns.append("epsilon")
+        return list(dict.fromkeys([*columns, *self.further]))
+
+    def _heading(self, name: str) -> str:
+        return scoring_of(self.comparison.runs, name).heading(name)
+
+    def _result_cell(self, group: Group, name: str) -> str:
+        result = _final(group, name)
+        if not result.n:
+            return MISSING
+        decimals = 2 if name == "epsilon" else scoring_of(group.done, name).decimals(name, result.mean)
+        text = f"{result.mean:.{decimals}f}"
+        if not np.isnan(result.std):
+            text += f" ± {result.std:.{decimals}f}"
+        return text + _share(result, group)
 
     def _is_recorded(self, name: str) -> bool:
         return any(run.has(name) for run in self.comparison.runs)
@@ -133,15 +171,17 @@ class Table:
         """At the first evaluation that reaches the target, or at the end if there is no target."""
         if self.target is None:
             return _final(group, name)
-        reached = (run.column(name)[run.column("test_acc") >= self.target] for run in group.done)
+        reached = (run.column(name)[self.target.is_reached(run)] for run in group.done)
         return Spread.of(values[0] for values in reached if len(values))
 
     def _cost_cell(self, group: Group, name: str) -> str:
         cost = self._cost(group, name)
         if cost.n:
             return _cost_text(cost, name) + _share(cost, group)
-        was_scored = _final(group, "test_acc").n > 0
-        reached_target = self._cost(group, "test_acc").n > 0
+        if self.target is None:
+            return MISSING
+        was_scored = _final(group, self.target.column).n > 0
+        reached_target = self._cost(group, self.target.column).n > 0
         return "never" if was_scored and not reached_target else MISSING
 
 
@@ -163,12 +203,26 @@ def status(group: Group) -> str:
 def _progress(run: Record) -> str:
     if not run.is_scored or not run.has("round"):
         return ""
-    if run.has("test_acc"):
-        accuracy = f"{run.final('test_acc'):.2f}%"
+    if run.has(run.headline):
+        score = run.scoring.text(run.headline, run.final(run.headline))
     else:
-        accuracy = f"personal {run.final('personal_acc'):.2f}%"
+        personal = f"personal_{run.scoring.goal}"
+        score = "personal " + run.scoring.text(personal, run.final(personal))
     planned = f" of {run.info['rounds']}" if run.info.get("rounds") else ""
-    return f": {accuracy} at round {run.final('round'):.0f}{planned}"
+    return f": {score} at round {run.final('round'):.0f}{planned}"
+
+
+def _is_imbalanced(run: Record) -> bool:
+    return abs(run.final("test_acc") - run.final("test_balanced_acc")) > _TELLING_GAP
+
+
+def _is_test_metric(column: str) -> bool:
+    return Score.of(column).scope == "test" and column != "test_loss"
+
+
+def _is_result(run: Record, column: str) -> bool:
+    """Whether this is a score or a value that the algorithm logged, and not a cost."""
+    return (column not in COLUMNS or Score.of(column).scope == "test") and run.has(column)
 
 
 def _final(group: Group, name: str) -> Spread:
@@ -183,16 +237,6 @@ def _is_partial(group: Group, name: str) -> bool:
 def _spread_columns(name: str, spread: Spread) -> dict[str, object]:
     columns = {f"{name}_mean": spread.mean, f"{name}_std": spread.std}
     return {key: "" if np.isnan(value) else value for key, value in columns.items()}
-
-
-def _result_cell(group: Group, name: str) -> str:
-    result = _final(group, name)
-    if not result.n:
-        return MISSING
-    text = f"{result.mean:.2f}"
-    if not np.isnan(result.std):
-        text += f" ± {result.std:.2f}"
-    return text + _share(result, group)
 
 
 def _share(spread: Spread, group: Group) -> str:

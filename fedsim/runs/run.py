@@ -11,6 +11,7 @@ from fedsim.runs import format1
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.log import COLUMNS
 from fedsim.runs.metrics import Metrics, read_metrics
+from fedsim.runs.scores import Scoring
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,6 +39,11 @@ class Run:
     def info(self) -> dict[str, Any]:
         """What run.json holds."""
         return self._folder.read_info()
+
+    @property
+    def scoring(self) -> Scoring:
+        """The task's goal, and which way each of its metrics is better."""
+        return Scoring.from_info(self.info)
 
     @property
     def status(self) -> str:
@@ -74,7 +80,8 @@ class Run:
         last = {name: values[-1] for name, values in self.columns().items() if len(values)}
         if "round" in last:
             facts.append(f"round {last['round']:.0f}")
-        for name, title in (("test_acc", "test accuracy"), ("personal_acc", "personal accuracy")):
-            if not np.isnan(last.get(name, np.nan)):
-                facts.append(f"{title} {last[name]:.2f}%")
+        scoring = self.scoring
+        for column in (f"test_{scoring.goal}", f"personal_{scoring.goal}"):
+            if not np.isnan(last.get(column, np.nan)):
+                facts.append(scoring.phrase(column, last[column]))
         return f"<Run {', '.join(facts)}>"

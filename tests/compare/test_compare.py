@@ -41,7 +41,8 @@ def test_seeds_fold_into_the_mean_and_spread_of_the_last_round(table):
 
 
 @pytest.mark.parametrize("form", ["terminal", "csv", "markdown", "latex"])
-def test_defaults_that_differ_are_columns_in_every_format(capsys, form):
+def test_defaults_that_differ_are_columns_in_every_format(capsys, monkeypatch, form):
+    monkeypatch.setenv("COLUMNS", "200")
     for algo in ("sync", "fedavgm"):
         make_run(f"runs/{algo}", [50.0], algo=algo)
     main(["--format", form, "--no-plot"])

@@ -66,7 +66,8 @@ def test_a_run_with_only_personal_scores_is_tabulated_plotted_and_reported(capsy
     assert "never" not in capsys.readouterr().out
 
 
-def test_old_and_new_seeds_fold_and_a_mean_over_fewer_says_so(capsys):
+def test_old_and_new_seeds_fold_and_a_mean_over_fewer_says_so(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     stored("fedbn")
     stored("fedbn", to="runs/b", seed=1)
     RunFolder("runs/b").update_info(format=FORMAT)

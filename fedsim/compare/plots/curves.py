@@ -11,25 +11,21 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from fedsim.compare.goal import Target, scoring_of
 from fedsim.compare.grouping import DATA, Comparison, Group, split, varies
 from fedsim.compare.plots.figures import COLOURS
 from fedsim.compare.plots.panels import Panel, legend_labels, panels_of
 from fedsim.compare.records import Record
-from fedsim.compare.table import TITLES, Spread
-from fedsim.runs.metrics import PERSONAL_NAMES
+from fedsim.compare.table import Spread
+from fedsim.compare.text import printable
+from fedsim.runs.scores import Score, personal_column, title
 
-LABELS = TITLES | {
+LABELS = {
     "round": "round",
     "epoch": "epoch",
     "bytes": "bytes sent and received",
     "sim_s": "simulated time (s)",
     "wall_s": "wall-clock time (s)",
-    "train_acc": "training accuracy (%)",
-    "train_loss": "training loss",
-    "test_loss": "test loss",
-    "val_loss": "validation loss",
-    "personal_loss": "personal loss",
-    "personal_val_loss": "personal validation loss",
 }
 _MARKERS = "os^DvP<X>*h"
 _LIGHT_GREY = "#c4c4c4"
@@ -45,21 +41,21 @@ class View:
     """What to draw: two columns, and the setting whose values get a panel each."""
 
     x: str
-    y: str = "test_acc"
+    y: str | None = None
+    """By default, the column that each run is judged by."""
     panel: str | None = None
-    target: float | None = None
+    target: Target | None = None
     log_x: bool | None = None
     """By default, when the longest curve would squeeze the shortest into a quarter of the axis."""
 
-    def with_personal(self) -> list["View"]:
-        """This view and, if `y` scores the global model, the same one of the clients' own models."""
-        if self.y in PERSONAL_NAMES:
-            return [self, replace(self, y=PERSONAL_NAMES[self.y])]
-        return [self]
+    def of(self, run: Record) -> list["View"]:
+        """This run's curve and, if that scores the global model, the same one of the clients' own models."""
+        y = self.y or run.headline
+        return [replace(self, y=column) for column in (y, personal_column(y)) if column]
 
     def shows(self, run: Record) -> bool:
         """Whether the figure has a curve of this run, in any panel."""
-        return any(_has_points(run, view) for view in self.with_personal())
+        return any(_has_points(run, view) for view in self.of(run))
 
 
 class Look(NamedTuple):
@@ -70,9 +66,21 @@ class Look(NamedTuple):
     marker: str = ""
 
 
+class _Ranking(NamedTuple):
+    """What decides which lines are named, where there are too many."""
+
+    column: str
+    higher: bool
+
+
+def y_label(comparison: Comparison, view: View) -> str:
+    column = view.y or comparison.runs[0].headline
+    return printable(LABELS.get(column) or scoring_of(comparison.runs, column).heading(column))
+
+
 def points(run: Record, view: View) -> tuple[np.ndarray, np.ndarray]:
     x = run.column(view.x)
-    y = run.column(view.y)
+    y = run.column(view.y or run.headline)
     known = np.isfinite(x) & np.isfinite(y)
     return x[known], y[known]
 
@@ -97,13 +105,16 @@ def band(runs: list[Record], view: View) -> tuple[np.ndarray, np.ndarray, np.nda
 def curves_figure(comparison: Comparison, view: View) -> Figure:
     """The curves of every group. Those of clients' own models get panels of their own."""
     labels = legend_labels(comparison, view.panel)
-    places = _places_in_legend(labels, view)
+    ranking = _ranking(comparison, view)
+    places = _places_in_legend(labels, view, ranking)
     plots = _plots(comparison, view)
     columns = 2 if len(plots) == 4 else min(len(plots), 3)
     rows = math.ceil(len(plots) / columns)
     width = max(6.6, 4.4 * columns)
-    # Accuracies on other data or of other models may lie far apart.
+    # Scores on other data or of other models may lie far apart.
     share_y = view.panel != "model" and not any(varies(comparison.groups, key) for key in DATA)
+    if len({Score.of(plot_view.y or "").name for plot_view, _ in plots}) > 1:
+        share_y = False
     several_metrics = len({plot_view.y for plot_view, _ in plots}) > 1
 
     figure = Figure(figsize=(width, (3.3 if columns > 1 else 3.9) * rows + 0.3))
@@ -115,12 +126,12 @@ def curves_figure(comparison: Comparison, view: View) -> Figure:
         _dress(axes, plot_view)
         axes.set_title(_wrapped(panel.title, width / columns - 0.8))
         if index % columns == 0 or several_metrics:
-            axes.set_ylabel(LABELS.get(plot_view.y, plot_view.y))
+            axes.set_ylabel(y_label(comparison, plot_view))
             axes.tick_params(labelleft=True)
     for axes in grid[len(plots) :]:
         axes.remove()
     _scale_x(figure.axes, comparison, view)
-    _add_legend(figure, _legend_entries(labels, places, view))
+    _add_legend(figure, _legend_entries(labels, places, view, ranking))
     return figure
 
 
@@ -132,27 +143,41 @@ def _has_points(run: Record, view: View) -> bool:
 def _plots(comparison: Comparison, view: View) -> list[tuple[View, Panel]]:
     """What each pair of axes holds. Those that would be empty are left out, unless all would be."""
     panels = panels_of(comparison, view.panel)
+    views = dict.fromkeys(each for run in comparison.runs for each in view.of(run))
     plots = [
         (each, panel)
-        for each in view.with_personal()
+        for each in views
         for panel in panels
-        if any(_has_points(run, each) for group in panel.groups for run in group.runs)
+        if any(
+            each in view.of(run) and _has_points(run, each) for group in panel.groups for run in group.runs
+        )
     ]
     return plots or [(view, panels[0])]
 
 
-def _places_in_legend(labels: dict[Group, str], view: View) -> dict[str, int]:
-    """Each label's place. Of more lines than can be told apart, only the most accurate get one."""
+def _ranking(comparison: Comparison, view: View) -> _Ranking:
+    """By what is drawn, if it is known which way that is better, and otherwise by the runs' goal."""
+    runs = comparison.runs
+    column = view.y or runs[0].headline
+    if not scoring_of(runs, column).direction(column):
+        column = runs[0].headline
+    return _Ranking(column, higher=scoring_of(runs, column).direction(column) != "lower")
+
+
+def _places_in_legend(labels: dict[Group, str], view: View, ranking: _Ranking) -> dict[str, int]:
+    """Each label's place. Of more lines than can be told apart, only the best get one."""
     drawn = [group for group in labels if any(view.shows(run) for run in group.runs)]
     lines = split(drawn, lambda group: labels[group])
 
-    def accuracy(label: str) -> float:
-        mean = Spread.of(run.final("test_acc") for group in lines[label] for run in group.done).mean
-        return float(np.nan_to_num(mean))
+    def merit(label: str) -> float:
+        mean = Spread.of(run.final(ranking.column) for group in lines[label] for run in group.done).mean
+        if np.isnan(mean):
+            return -math.inf
+        return mean if ranking.higher else -mean
 
     named = list(lines)
     if len(named) > 2 * len(COLOURS):
-        best = sorted(named, key=accuracy)[-len(COLOURS) :]
+        best = sorted(named, key=merit)[-len(COLOURS) :]
         named = [label for label in named if label in best]
     return {label: place for place, label in enumerate(named)}
 
@@ -189,8 +214,8 @@ def _draw(axes: Axes, group: Group, view: View, place: int | None) -> None:
 def _dress(axes: Axes, view: View) -> None:
     axes.grid(True)
     axes.set_xlabel(LABELS[view.x])
-    if view.target is not None and view.y == "test_acc":
-        axes.axhline(view.target, color=_DARK_GREY, lw=0.8, ls="--", zorder=1)
+    if view.target is not None and view.y == view.target.column:
+        axes.axhline(view.target.value, color=_DARK_GREY, lw=0.8, ls="--", zorder=1)
 
 
 def _scale_x(panels: list[Axes], comparison: Comparison, view: View) -> None:
@@ -213,19 +238,22 @@ def _scale_x(panels: list[Axes], comparison: Comparison, view: View) -> None:
             axes.xaxis.set_major_formatter(EngFormatter("B"))
 
 
-def _legend_entries(labels: dict[Group, str], places: dict[str, int], view: View) -> list[tuple[str, Look]]:
+def _legend_entries(
+    labels: dict[Group, str], places: dict[str, int], view: View, ranking: _Ranking
+) -> list[tuple[str, Look]]:
     entries = [(label, _look(place)) for label, place in places.items()]
     drawn = {run: label for group, label in labels.items() for run in group.runs if view.shows(run)}
     unnamed = set(drawn.values()) - places.keys()
     if unnamed:
-        entries.append((f"{len(unnamed)} with lower test accuracy", _look(None)))
+        worse = "lower" if ranking.higher else "higher"
+        entries.append((f"{len(unnamed)} with {worse} {title(ranking.column)}", _look(None)))
     states = {run.status for run in drawn}
     if "diverged" in states:
         entries.append(("diverged", Look(_DARK_GREY, ":", "x")))
     if states - {"done", "diverged"}:
         entries.append(("unfinished", Look(_DARK_GREY, ":", "o")))
-    if view.target is not None and view.y == "test_acc":
-        entries.append((f"target {view.target:g}%", Look(_DARK_GREY, "--")))
+    if view.target is not None and view.y in (None, view.target.column):
+        entries.append((f"target {view.target}", Look(_DARK_GREY, "--")))
     return entries
 
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from fedsim.compare import retime
 from fedsim.compare.grouping import DATA, Comparison, Group, by, show, split, varies
-from fedsim.compare.plots.curves import LABELS, View, curves_figure
+from fedsim.compare.plots.curves import LABELS, View, curves_figure, y_label
 from fedsim.compare.plots.figures import MAX_TIMELINE_CLIENTS, partition_figure, style, timeline_figure
 from fedsim.compare.records import Record
 from fedsim.compare.table import Table
@@ -52,8 +52,8 @@ def render(table: Table, view: View, notes: list[str]) -> str:
         rows=rows,
         numeric=numeric,
         notes=notes,
-        personal="personal_acc" in table.results,
-        metric=LABELS.get(view.y, view.y),
+        personal=any(name.startswith("personal_") for name in table.results),
+        metric=y_label(comparison, view),
         curves=curves,
         partitions=partitions,
         timeline=timeline,
