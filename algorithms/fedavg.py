@@ -14,6 +14,7 @@ class FedAvg(Algorithm):
     https://arxiv.org/abs/1602.05629
     """
 
+    family: ClassVar[str] = "Federated averaging"
     defaults: ClassVar[Defaults] = {"weighting": "samples", "keep_momentum": False, "topology": "server"}
 
     server_lr: float = bounded(1.0, above=0)

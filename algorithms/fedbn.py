@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedsim.algorithm import is_norm
 from fedsim.algorithms.fedavg import FedAvg
@@ -19,6 +19,8 @@ class FedBN(FedAvg):
     Li et al., "FedBN: federated learning on non-IID features via local batch normalization" (2021).
     https://arxiv.org/abs/2102.07623
     """
+
+    family: ClassVar[str] = "Personalised"
 
     def personal(self, module: nn.Module) -> bool:
         return is_norm(module)

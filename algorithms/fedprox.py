@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fedsim.algorithm import Clients, Server, bounded
 from fedsim.algorithms.fedavg import FedAvg
@@ -13,6 +14,8 @@ class FedProx(FedAvg):
     Li et al., "Federated optimization in heterogeneous networks" (2020).
     https://arxiv.org/abs/1812.06127
     """
+
+    family: ClassVar[str] = "Local objectives"
 
     mu: float = bounded(0.01, at_least=0)
     """The weight of the proximal term."""

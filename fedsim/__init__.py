@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, is_norm
+from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, head, is_norm
 from fedsim.errors import BadInput, RunFailed
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "RunFailed",
     "Server",
     "bounded",
+    "head",
     "is_norm",
     "run",
 ]

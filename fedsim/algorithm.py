@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, get_type_hints
 
 from fedsim.errors import BadInput
+from fedsim.local import LocalBatch, LocalData
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 Message: TypeAlias = "dict[str, Tensor]"
 Defaults: TypeAlias = Mapping[str, object]
 
-HOOKS = ("validate", "init", "correct", "send", "update", "lockstep", "personal")
-"""The methods of an `Algorithm` that fedsim calls."""
+FIRST_HOOKS = ("validate", "init", "correct", "send", "update", "lockstep", "personal")
+"""Those of fedsim 0.1.0. A plug-in may have used any newer name for a flag or a helper."""
 _COMPARISONS = {"above": operator.gt, "at least": operator.ge, "below": operator.lt, "at most": operator.le}
 
 
@@ -87,6 +88,15 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
 
 
+def head(model: nn.Module) -> nn.Module:
+    """The model's last dense layer, or its last layer with weights if it has no dense one."""
+    from torch import nn
+
+    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    dense = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    return (dense or layers)[-1]
+
+
 @dataclass(slots=True)
 class Clients:
     """Any subset of the clients, one row each. Edit the tensors in place or assign new ones."""
@@ -103,10 +113,65 @@ class Clients:
     """[n, ...] whatever `init` declared. It is kept between rounds and checkpointed."""
     received: dict[str, Tensor] = field(default_factory=dict)
     """For the runtime. Where clients start from different models, the rows that hooks see as the server."""
+    local: LocalData = field(init=False, repr=False)
+    """Set by the runtime while a hook runs. It answers all that follows."""
 
     def zeros(self) -> Tensor:
         """A new zero tensor with the shape of `x`."""
         return self.x.new_zeros(self.x.shape)
+
+    @property
+    def batch(self) -> LocalBatch:
+        """This step's samples, and passes on them; in `loss` and `correct`."""
+        return self.local.batch(0)
+
+    @property
+    def second_batch(self) -> LocalBatch:
+        """Other samples for the same step, drawn independently."""
+        return self.local.batch(1)
+
+    @property
+    def ids(self) -> Tensor:
+        """[n] each client's number, from 0."""
+        return self.local.fact("ids")
+
+    @property
+    def samples(self) -> Tensor:
+        """[n, 1] how many training samples each client has."""
+        return self.local.fact("samples")
+
+    @property
+    def class_counts(self) -> Tensor:
+        """[n, classes] how many of them are of each class."""
+        return self.local.fact("class_counts")
+
+    @property
+    def step(self) -> Tensor:
+        """[n, 1] the steps finished in this round."""
+        return self.local.fact("step")
+
+    @property
+    def steps(self) -> Tensor:
+        """[n, 1] the steps of the whole round."""
+        return self.local.fact("steps")
+
+    @property
+    def steps_per_epoch(self) -> Tensor:
+        """[n, 1] the steps of one pass over the client's data."""
+        return self.local.fact("steps_per_epoch")
+
+    @property
+    def progress(self) -> Tensor:
+        """[n, 1] the part of the round's steps that is finished: 0 in the first step, and 1 in `send`."""
+        return self.step / self.steps
+
+    def full_loss(self, x: Tensor) -> Tensor:
+        """[n, 1] the mean loss on all of each client's training data at `x`, which is [P] or [n, P]."""
+        return self.local.full_loss(x)
+
+    def full_gradient(self, x: Tensor) -> Tensor:
+        """[n, P] the gradient of `full_loss`."""
+        return self.local.full_gradient(x)
 
 
 @dataclass(slots=True)
@@ -144,6 +209,8 @@ class Algorithm:
     round's mean, `send`; the mean is taken behind the next round, and clients keep their models.
     """
 
+    family: ClassVar[str] = "Local SGD"
+    """The heading that it has in `fedsim list`."""
     overlap: ClassVar[bool] = False
     """Use the overlapped order."""
     defaults: ClassVar[Defaults] = {}
@@ -152,6 +219,8 @@ class Algorithm:
     """The rule reads `clients.reach`, which is exact only for SGD whose momentum is reset each round."""
     needs_mean: ClassVar[bool] = False
     """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
+    needs_classes: ClassVar[bool] = False
+    """The rule is only for a task in which each sample has one class."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """The flags of an algorithm's order become fields of its own, unless it has them already."""
@@ -163,6 +232,7 @@ class Algorithm:
                     each.name: get_type_hints(order)[each.name]
                 }
                 setattr(cls, each.name, field(default=each.default, metadata=each.metadata))
+        _give_way(cls)
 
     def __new__(cls, *values: object, **named_values: object) -> Self:
         collect_fields(cls)
@@ -176,6 +246,13 @@ class Algorithm:
 
     def init(self, clients: Clients, server: Server) -> None:
         """Declare state on either side. `clients` has one row, which every client starts from."""
+
+    def receive(self, clients: Clients, server: Server) -> None:
+        """Prepare clients for their steps. `clients.x` is the model that they would otherwise start from."""
+
+    def loss(self, clients: Clients, server: Server) -> Tensor:
+        """[n, batch] what each sample adds to the local objective. A step descends on its mean."""
+        return clients.batch.forward().loss
 
     def correct(self, clients: Clients, server: Server) -> None:
         """Edit `clients.grad` at each local step, before weight decay and momentum."""
@@ -196,9 +273,38 @@ class Algorithm:
         """Whether this layer's weights and statistics stay on each client, outside `clients.x`."""
         return False
 
+    def personal_layers(self, model: nn.Module) -> Iterable[nn.Module]:
+        """The same choice, made with the whole model in view, as in `[head(model)]`."""
+        return [module for module in model.modules() if self.personal(module)]
+
+    def local_model(self, clients: Clients, server: Server) -> Tensor:
+        """[n, P] the weights that each client is scored with on its own test data."""
+        return clients.x
+
     def overrides(self, hook: str) -> bool:
-        """Whether this algorithm defines `hook`; the runtime skips the work around those it does not."""
+        """Whether this algorithm defines one of the `FIRST_HOOKS`. `Needs` answers for all hooks."""
         return getattr(type(self), hook) is not getattr(Algorithm, hook)
+
+
+HOOKS = tuple(
+    name
+    for name, member in vars(Algorithm).items()
+    if inspect.isfunction(member) and not name.startswith("_") and name != "overrides"
+)
+"""The methods of an `Algorithm` that fedsim calls."""
+
+
+def _give_way(algorithm: type) -> None:
+    """Keep the members of `Algorithm` from hiding a plug-in's own that have the same names."""
+    # A flag without a default would take the member for one.
+    for name, annotation in inspect.get_annotations(algorithm).items():
+        if name in vars(Algorithm) and name not in vars(algorithm) and "ClassVar" not in str(annotation):
+            setattr(algorithm, name, field())
+    # A mixin may come after `Algorithm` among the parents.
+    for name in {*HOOKS} - {*FIRST_HOOKS}:
+        owners = [owner for owner in algorithm.__mro__ if name in vars(owner)]
+        if owners[0] is Algorithm and len(owners) > 1:
+            setattr(algorithm, name, vars(owners[1])[name])
 
 
 def collect_fields(algorithm: type[Algorithm]) -> None:

@@ -12,6 +12,8 @@ from fedsim.settings import algorithms
 from fedsim.settings.sources import shipped_configs
 from fedsim.util.names import choose
 
+_FIRST_FAMILIES = ("Local SGD", "Federated averaging", "Local objectives", "Personalised")
+
 
 def main(argv: list[str]) -> int:
     topics: dict[str, Callable[[], str]] = {
@@ -31,19 +33,21 @@ def main(argv: list[str]) -> int:
 
 
 def _algorithms() -> str:
-    lines: list[str] = []
+    families: dict[str, list[str]] = {family: [] for family in _FIRST_FAMILIES}
+    yours: list[str] = []
     for name in algorithms.files():
         try:
             algorithm = algorithms.find(name)[1]
-            summary = (inspect.getdoc(algorithm) or "").partition("\n")[0]
-            own_flags = flags.describe(algorithm, indent=6)
         except BadInput as error:
-            summary = f"cannot be used: {error}"
-            own_flags = ""
-        lines.append(_table({name: summary}))
+            yours.append(_table({name: f"cannot be used: {error}"}))
+            continue
+        lines = families.setdefault(algorithm.family, []) if name in algorithms.shipped() else yours
+        lines.append(_table({name: (inspect.getdoc(algorithm) or "").partition("\n")[0]}))
+        own_flags = flags.describe(algorithm, indent=6)
         if own_flags:
             lines.append(own_flags)
-    return "\n".join(lines)
+    groups = families | {"Yours": yours}
+    return "\n".join(f"\n {family}\n" + "\n".join(lines) for family, lines in groups.items() if lines)
 
 
 def _configs() -> str:

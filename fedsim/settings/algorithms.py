@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from fedsim.algorithm import Algorithm, collect_fields
+from fedsim.algorithm import FIRST_HOOKS, Algorithm, collect_fields
 from fedsim.errors import BadInput, require
 from fedsim.settings.sources import key_of
 from fedsim.settings.uncalled import refuse_uncalled
@@ -16,6 +16,15 @@ from fedsim.util.fields import types_of
 from fedsim.util.names import choose, normalise_name
 
 _SHIPPED = Path(__file__).parent.parent / "algorithms"
+_NEVER_FLAGS = {
+    *FIRST_HOOKS,
+    "overrides",
+    "overlap",
+    "defaults",
+    "needs_reach",
+    "needs_mean",
+    "needs_classes",
+}
 
 
 def files() -> dict[str, Path]:
@@ -114,7 +123,7 @@ def _refuse_slips(algorithm: type) -> None:
     for field in fields(algorithm):
         place = f"{algorithm.__name__}.{field.name}"
         require(
-            field.name not in vars(Algorithm),
+            field.name not in _NEVER_FLAGS,
             f"{place} is not a flag; annotate it as a ClassVar, or not at all",
         )
         # A dataclass ignores a new default that has no annotation.

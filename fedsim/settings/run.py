@@ -12,6 +12,7 @@ from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
 from fedsim.models.settings import SizeSettings
+from fedsim.needs import AVERAGING, Needs
 from fedsim.network.settings import NetworkSettings
 from fedsim.orders import order_of
 from fedsim.settings import algorithms
@@ -175,16 +176,18 @@ def check_combination(settings: RunSettings) -> None:
     sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))
     if order_of(algorithm).keeps_model:
         require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")
-    if algorithm.overrides("lockstep"):
+    needs = Needs.of(algorithm)
+    if needs.lockstep:
         require(
-            not order_of(algorithm).keeps_model and not algorithm.overrides("personal"),
+            not order_of(algorithm).keeps_model and not needs.personal_layers,
             f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
         )
         require(
             not settings.stages.dp_clip or rounds.tau == 1,
             f"{name} sends at every step, and privacy is accounted once a round; use --tau 1",
         )
-    if algorithm.needs_reach:
+        needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
+    if needs.reach:
         require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")
         require(
             not (optimizer.keep_momentum and optimizer.momentum),

@@ -6,6 +6,7 @@ from typing import Literal
 
 from fedsim.algorithm import Algorithm
 from fedsim.errors import require
+from fedsim.needs import PRIVATE, Needs
 from fedsim.orders import order_of
 from fedsim.util.fields import at_least, positive
 from fedsim.util.names import choose_with_number
@@ -87,13 +88,14 @@ class StageSettings:
 
     def check_against(self, algorithm: Algorithm, name: str, weighting: str) -> None:
         """Refuse the combinations that would run but not mean what they claim."""
+        needs = Needs.of(algorithm)
         require(
-            not (algorithm.needs_mean and self.robust and self.aggregate != "trimmed:0"),
+            not (needs.mean and self.robust and self.aggregate != "trimmed:0"),
             f"{name}'s server tracks the sum of its clients' states, which --aggregate {self.aggregate} "
             "would corrupt; use the mean or another algorithm",
         )
         require(
-            not (algorithm.needs_mean and self.compress and not self.error_feedback),
+            not (needs.mean and self.compress and not self.error_feedback),
             f"{name}'s server tracks the sum of its clients' states, where the errors of --compress would "
             "pile up; leave out --no-error-feedback",
         )
@@ -102,15 +104,16 @@ class StageSettings:
         require(not self.robust, "the privacy noise is calibrated to a mean; leave out --aggregate")
         require(weighting == "uniform", "privacy bounds every client's weight alike; use --weighting uniform")
         require(
-            not order_of(algorithm).keeps_model and not algorithm.overrides("personal"),
+            not order_of(algorithm).keeps_model and not needs.personal_layers,
             f"{name}'s global model is built from weights that stay on the clients, which no noise covers; "
             "use an algorithm whose global model is the server's, such as fedavg",
         )
         require(
-            not algorithm.needs_mean,
+            not needs.mean,
             f"{name}'s server tracks the sum of its clients' states, which the clipping and the noise of "
             "privacy would corrupt; use another algorithm, such as fedavg",
         )
+        needs.refuse_all_but(PRIVATE, name, "the privacy accounting does not cover; use another algorithm")
 
 
 def parse(spec: str) -> tuple[str, float]:

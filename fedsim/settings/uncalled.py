@@ -9,24 +9,31 @@ import inspect
 from functools import cache
 from typing import Any
 
-from fedsim.algorithm import HOOKS
+from fedsim.algorithm import FIRST_HOOKS, HOOKS
 from fedsim.errors import BadInput
-from fedsim.settings.reachable import Reachable, is_special, own_classes
+from fedsim.needs import hooks_of, parameters_of
+from fedsim.util.reachable import Reachable, is_special, own_classes
 
 
 @cache
 def refuse_uncalled(algorithm: type) -> None:
     """Raise `BadInput` for the first method that the hooks cannot reach, with the way out."""
-    reachable = Reachable(algorithm)
+    reachable = _reachable(algorithm)
     for owner in own_classes(algorithm):
         for name in _public_methods(owner):
-            if name in HOOKS:
+            if name in FIRST_HOOKS or name in hooks_of(algorithm):
                 _check_hook(algorithm, owner, name, reachable)
             elif not _is_needed(algorithm, owner, name, reachable):
                 raise BadInput(f"nothing calls {owner.__name__}.{name}. {_way_out(name)}")
 
 
+def _reachable(algorithm: type) -> Reachable:
+    return Reachable(algorithm, {*FIRST_HOOKS, *hooks_of(algorithm)})
+
+
 def _way_out(name: str) -> str:
+    if name in HOOKS:
+        return f"To make it the hook, write `def {name}({', '.join(parameters_of(name))})`"
     nearest = [f"Did you mean {hook}? " for hook in difflib.get_close_matches(name, HOOKS, 1, 0.7)]
     return (
         f"{''.join(nearest)}fedsim calls only the hooks {', '.join(HOOKS)}. "
@@ -41,11 +48,13 @@ def _is_needed(algorithm: type, owner: type, name: str, reachable: Reachable) ->
         return False
     # A subclass may replace the hook that called its parent's helper, or the helper itself.
     parents = [parent for parent in own_classes(algorithm)[1:] if issubclass(parent, owner)]
-    if any(Reachable(parent).includes(owner, name) for parent in parents):
+    if any(_reachable(parent).includes(owner, name) for parent in parents):
         return True
     # An algorithm need not use all of a class that only offers helpers.
     helpers = [name for name, value in vars(owner).items() if callable(value) and not is_special(name)]
-    return set(helpers).isdisjoint(HOOKS) and any(reachable.includes(owner, helper) for helper in helpers)
+    return set(helpers).isdisjoint(FIRST_HOOKS) and any(
+        reachable.includes(owner, helper) for helper in helpers
+    )
 
 
 def _check_hook(algorithm: type, owner: type, name: str, reachable: Reachable) -> None:

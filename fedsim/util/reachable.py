@@ -11,12 +11,12 @@ import re
 import sys
 import sysconfig
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from fedsim.algorithm import HOOKS, Algorithm
+from fedsim.algorithm import Algorithm
 from fedsim.util.fields import types_of
 
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
@@ -30,8 +30,9 @@ _LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib",
 class Reachable:
     """All that a class's hooks can reach through attributes, globals, closures and containers."""
 
-    def __init__(self, algorithm: type) -> None:
+    def __init__(self, algorithm: type, hooks: Collection[str]) -> None:
         self._algorithm = algorithm
+        self._hooks = hooks
         self._classes = own_classes(algorithm)
         self._packages = {owner.__module__.partition(".")[0] for owner in self._classes}
         self._reached: dict[int, object] = {}
@@ -70,11 +71,18 @@ class Reachable:
         words = self._words | options
         return str in kinds or any(name.startswith(word) or name.endswith(word) for word in words)
 
+    def reads_any(self, names: Collection[str]) -> bool:
+        """Whether reached code is seen to read an attribute of one of these names."""
+        return not self._attributes.isdisjoint(names)
+
+    def _is_wanted(self, name: str) -> bool:
+        return name in self._hooks or self.mentions(name)
+
     def _named_values(self) -> Iterator[object]:
         """The hooks, and whatever has a name that the code reached so far mentions."""
         for name in {name for owner in self._classes for name in vars(owner)}:
             member = inspect.getattr_static(self._algorithm, name)
-            wanted = inspect.isfunction(member) if is_special(name) else name in HOOKS or self.mentions(name)
+            wanted = inspect.isfunction(member) if is_special(name) else self._is_wanted(name)
             if wanted:
                 yield member
         for namespace in self._namespaces:
