@@ -19,8 +19,7 @@ from torch.nn import functional as F
 from fedsim.engine.engines import Engine, Plain, Tuned
 from fedsim.engine.probe import may_run_channels_last
 from fedsim.state.layout import Layout
-from fedsim.tasks.classification import Classification
-from fedsim.tasks.task import Batch
+from fedsim.tasks.batch import Batch
 
 CLASSES, STEPS, WORDS = 3, 2, 11
 Tensors = dict[str, Tensor]
@@ -182,9 +181,10 @@ def on_engine(engine: Engine, clients: list[nn.Module], inputs: Tensor, labels: 
     views, grad = layout.views(rows), torch.empty_like(rows["weights"])
     into = [slot.view(grad) for slot in layout.slots["weights"]]
     layout.set_training(True)
-    engine.gradient(views, Batch(inputs.clone(), labels), Classification(CLASSES), into)
+    batch = Batch({"x": inputs, "y": labels})
+    engine.gradient(views, batch.clone(), into)
     layout.set_training(False)
-    found = {"scores": engine.logits(views, inputs.clone())}
+    found = {"scores": engine.output(views, batch.clone())}
     for slot, view in zip(layout.slots["weights"], into, strict=True):
         found[f"gradient of {slot.names[0]}"] = view
     for kind in ("buffers", "counters"):
@@ -224,7 +224,7 @@ def _faults(seed: int, attempt: int) -> list[str]:
     case = generate(seed)
     torch.manual_seed(attempt)
     layout = Layout(case.model, lambda module: False)
-    channels_last = may_run_channels_last(layout, layout.read(), case.inputs[0, 0])
+    channels_last = may_run_channels_last(layout, layout.read(), {"x": case.inputs[0, 0]})
     plain_engine = Plain(layout, bf16=False, channels_last=channels_last)
     clients = [copy.deepcopy(case.model) for _ in case.inputs[0]]
     latest: list[Tensors] = [{} for _ in clients]

@@ -51,13 +51,11 @@ def one_wave(config: str, engine: type[Engine], scratch: Path) -> Callable[[], i
     layout = problem.layout
     state = build_state(experiment, layout)
     optimizer = RowOptimizer(experiment.settings.optimizer)
-    trainer = Trainer(
-        engine(layout, bf16=False), problem.task, facts, optimizer, state.server.hooks, problem.feed, Eager()
-    )
+    trainer = Trainer(engine(layout, bf16=False), facts, optimizer, state.server.hooks, problem.feed, Eager())
 
     footprint = Footprint(experiment, state, facts)
     size = footprint.wave(len(preflight.placement.devices), None) if engine is Tuned else 1
-    shape = WaveShape(size, STEPS, footprint.batch, len(problem.task.scores))
+    shape = WaveShape(size, STEPS, footprint.batch, len(problem.scores))
     longest_first = np.argsort(-plan.samples[:size])
     wave = Wave(longest_first, np.ones(size), WaveRows(layout, state.schema, shape))
     rates = plan.rates(0, plan.steps[wave.ids])[:STEPS]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, head, is_norm
 from fedsim.errors import BadInput, RunFailed
+from fedsim.tasks.task import Ratio, Task
 
 if TYPE_CHECKING:
     from fedsim.api import run
@@ -15,9 +16,11 @@ __all__ = [
     "BadInput",
     "Clients",
     "Message",
+    "Ratio",
     "Run",
     "RunFailed",
     "Server",
+    "Task",
     "bounded",
     "head",
     "is_norm",

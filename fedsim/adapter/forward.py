@@ -1,7 +1,6 @@
 """A module together with the way to call it."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,13 +10,25 @@ from torch import Tensor, nn
 from fedsim.adapter.devices import Redirect, everything_on
 from fedsim.adapter.modes import frozen_modules
 from fedsim.adapter.outputs import Head, find_head
+from fedsim.tasks.batch import Batch, for_clients, map_tensors, sample_losses
+from fedsim.tasks.built_in import BuiltIn
+from fedsim.tasks.classification import Classification
+from fedsim.tasks.contract import checked_scores
+from fedsim.tasks.task import Fields, Task
+from fedsim.util.tensors import cloned
+
+_MOST_COMPARED = 2**14
+"""Of one sample's scores. A large vocabulary has too many to keep several copies of."""
 
 
 class Forward:
-    """Calls a module and finds its scores. Until `adapt`, it expects logits and no named device."""
+    """Calls a module as its task says. Until `adapt`, it expects logits and no named device."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, task: Task | None = None) -> None:
         self.module = module
+        self.task = task or Classification()
+        self.score_names: tuple[str, ...] = ("loss", "acc")
+        """What a training step adds up; see `score_columns`."""
         self.frozen_modules = frozen_modules(module)
         self.heads = {True: Head(), False: Head()}
         """In training mode and in evaluation mode."""
@@ -32,42 +43,63 @@ class Forward:
         for module in self.frozen_modules:
             module.training = False
 
-    def scores(self, inputs: Any) -> Any:
-        """The main part of the module's output, as the module gives it."""
-        return self.head.select(self._call(inputs))
+    def predict(self, fields: Fields) -> Any:
+        """The part of the module's output that the task reads, as the module gives it."""
+        return self.head.select(self._call(fields))
 
-    def logits(self, inputs: Tensor) -> Tensor:
-        """[batch, classes] from the module's own weights."""
-        return self.head.logits(self.scores(inputs)[None], len(inputs))[0]
+    def finish(self, rows: Any, batch: Batch) -> Any:
+        """Each client's part of what `predict` gave, in the form that the task's other methods get."""
+        return self.head.logits(rows, batch.width) if isinstance(self.task, BuiltIn) else rows
+
+    def output(self, fields: Fields) -> Any:
+        """From the module's own weights, as the one client of a batch."""
+        rows = map_tensors(lambda part: part[None], self.predict(cloned(fields)))
+        return self.finish(rows, Batch.of(fields))
+
+    def logits(self, fields: Fields) -> Tensor:
+        """`compared`, from the module's own weights."""
+        return self.compared(self.output(fields), Batch.of(fields))[0]
+
+    def compared(self, output: Any, batch: Batch) -> Tensor:
+        """[client, sample, value] what checks compare of an output: the scores, or else the losses."""
+        if not isinstance(self.task, BuiltIn):
+            loss = for_clients(self.task.loss, output, batch)
+            return sample_losses(loss, batch.real)[..., None]
+        scores = output.flatten(2)
+        return scores[..., :: 1 + scores.shape[2] // _MOST_COMPARED].clone()
 
     @torch.enable_grad()
-    def adapt(self, inputs: Tensor, classes: int, labels: Sequence[int] | None) -> None:
+    def adapt(self, fields: Fields) -> None:
         """Learn from a pass in each mode how the module must be called. This may change its state."""
-        self._redirects = self._needs_redirecting(inputs)
+        self._redirects = self._needs_redirecting(fields)
         for training in (False, True):
             self.set_training(training)
-            output = self._call(inputs.clone())
-            self.heads[training] = find_head(
-                self.module, output, len(inputs), classes, labels, self.heads[False]
-            )
+            if isinstance(self.task, BuiltIn):
+                output = self._call(cloned(fields))
+                wanted = self.task.wanted(fields)
+                self.heads[training] = find_head(
+                    self.module, output, len(fields["x"]), wanted, self.heads[False]
+                )
+        own = map_tensors(lambda rows: rows[0], self.output(fields))
+        self.score_names = checked_scores(self.task, own, fields)
 
-    def _call(self, inputs: Any) -> Any:
-        with everything_on(inputs.device) if self._redirects else nullcontext(), _uncompiled():
-            return self.module(inputs)
+    def _call(self, fields: Fields) -> Any:
+        with everything_on(fields["x"].device) if self._redirects else nullcontext(), _uncompiled():
+            return self.task.predict(self.module, fields)
 
     @torch.no_grad()
-    def _needs_redirecting(self, inputs: Tensor) -> bool:
+    def _needs_redirecting(self, fields: Fields) -> bool:
         """Redirecting slows every torch call down, so only the models that need it get it."""
-        redirect = Redirect(inputs.device)
+        redirect = Redirect(fields["x"].device)
         for training in (False, True):
             self.set_training(training)
-            if inputs.is_cpu:
+            if fields["x"].is_cpu:
                 # Watched, because the model would otherwise start a GPU that this process must not use.
                 with redirect, _uncompiled():
-                    self.module(inputs.clone())
+                    self.task.predict(self.module, cloned(fields))
                 continue
             try:
-                self._call(inputs.clone())
+                self._call(cloned(fields))
             except RuntimeError:
                 return True
         return redirect.redirected

@@ -16,6 +16,8 @@ from fedsim.adapter.forward import Forward
 from fedsim.adapter.repeatable import NoDropout, nudge
 from fedsim.adapter.snapshot import Place, Snapshot, same
 from fedsim.errors import BadInput, require
+from fedsim.tasks.batch import take
+from fedsim.tasks.task import Fields
 from fedsim.util.seeding import reseeded
 
 _ROUNDING = 1e-5
@@ -27,9 +29,10 @@ _WAY_OUT = "Keep it in a finite buffer of fixed shape (`register_buffer`), or do
 class HiddenState:
     """Finds out by running the model, and leaves it as it was. Raises `BadInput` for what cannot be kept."""
 
-    def __init__(self, forward: Forward, samples: Tensor) -> None:
+    def __init__(self, forward: Forward, samples: Fields) -> None:
         self._forward = forward
-        self._samples = samples
+        self._first = take(samples, slice(4))
+        self._second = take(samples, slice(4, None))
         start = Snapshot(forward.module)
         self._start = start
         usual = {id(place.get()) for place in start.places.values() if _is_usual(place)}
@@ -65,8 +68,8 @@ class HiddenState:
     def _study(self) -> list[str]:
         start = self._start
         module = self._forward.module
-        self._run(self._samples[:4], step=0)
-        self._run(self._samples[5:], step=1)
+        self._run(self._first, step=0)
+        self._run(take(self._second, slice(1, None)), step=1)
         self._note_changes()
         for name, weight in module.named_parameters():
             require(
@@ -76,7 +79,7 @@ class HiddenState:
         early = set(self._changed)
         if self._skip_ahead(self._tracked | early):
             with suppress(Exception):  # A counter may be an index, which is now far out of range.
-                self._run(self._samples[:4], step=2)
+                self._run(self._first, step=2)
                 self._note_changes()
         if not self._changed:
             return []
@@ -94,23 +97,23 @@ class HiddenState:
         self._require_saved([name for name in carried if name not in saved])
         return carried
 
-    def _run(self, inputs: Tensor, step: int) -> list[Tensor]:
+    def _run(self, fields: Fields, step: int) -> list[Tensor]:
         """The logits of a training pass, with its backward pass, and of an evaluation."""
         forward = self._forward
         weights = [weight for weight in forward.module.parameters() if weight.requires_grad]
         nudge(weights, step)
         forward.set_training(True)
         with reseeded(step), NoDropout(), torch.enable_grad():
-            logits = forward.logits(inputs.clone())
+            logits = forward.logits(fields)
             require(logits.requires_grad, "the model's output does not depend on any trainable weight")
             torch.autograd.grad(logits[:, -1].sum(), weights, allow_unused=True)
-        return [logits.detach(), self._evaluate(inputs)]
+        return [logits.detach(), self._evaluate(fields)]
 
     @torch.no_grad()
-    def _evaluate(self, inputs: Tensor) -> Tensor:
+    def _evaluate(self, fields: Fields) -> Tensor:
         self._forward.set_training(False)
         with reseeded(0), NoDropout():
-            return self._forward.logits(inputs.clone())
+            return self._forward.logits(fields)
 
     def _note_changes(self) -> None:
         now = Snapshot(self._forward.module)
@@ -150,12 +153,12 @@ class HiddenState:
         start = self._start
         module = self._forward.module
         start.restore()
-        alone = self._run(self._samples[:4], step=0)
+        alone = self._run(self._first, step=0)
         after_alone = Snapshot(module)
         start.restore()
-        self._run(self._samples[4:], step=1)
+        self._run(self._second, step=1)
         start.restore_only([*self._tracked, *carried])
-        second = self._run(self._samples[:4], step=0)
+        second = self._run(self._first, step=0)
         differing = after_alone.differences(Snapshot(module), _ROUNDING)
         left = [name for name in differing if name not in self._tracked and name not in carried]
         if all(same(one, other, _ROUNDING) for one, other in zip(alone, second, strict=True)):
@@ -167,16 +170,16 @@ class HiddenState:
         """Evaluation must not read what `model.pt` lacks, or that file would score otherwise than the run."""
         for name in unsaved:
             self._start.restore()
-            self._run(self._samples[:4], step=0)
+            self._run(self._first, step=0)
             trained = Snapshot(self._forward.module)
-            found = [self._evaluate(self._samples[4:])]
+            found = [self._evaluate(self._second)]
             trained.restore()
             self._start.restore_only([name])
-            found.append(self._evaluate(self._samples[4:]))
+            found.append(self._evaluate(self._second))
             trained.restore()
             self._skip_ahead([name])
             with suppress(IndexError):
-                found.append(self._evaluate(self._samples[4:]))
+                found.append(self._evaluate(self._second))
             require(
                 all(same(found[0], logits, _ROUNDING) for logits in found),
                 f"the model changes {name} in training and reads it in evaluation, but model.pt would not "

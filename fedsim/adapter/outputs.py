@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedsim.adapter.main_output import Weights, main_key, weights_behind
 from fedsim.errors import BadInput, require
+from fedsim.tasks.built_in import Wanted
 
 _MAIN_NAMES = ("logits", "out")
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Clone", "ToCopy")
@@ -28,6 +30,7 @@ class Head:
     """The score of each class, and then those of the labels that the data lacks."""
     weights: Weights = frozenset()
     """Those that the scores are computed from."""
+    wanted: Wanted | None = None
 
     def select(self, output: Any) -> Any:
         if self.key is None:
@@ -37,36 +40,42 @@ class Head:
         return getattr(output, self.key)
 
     def logits(self, scores: Tensor, batch: int) -> Tensor:
-        """[client, batch, width] from each client's selected scores."""
-        if self.width is not None and scores.ndim < 3:
+        """[client, batch, ...] as `wanted`, from each client's selected scores."""
+        wanted = self.wanted
+        if wanted is None:
+            return scores.contiguous()
+        axis = 2 + len(wanted.before)
+        if scores.ndim <= axis + len(wanted.after):
             # A bare `squeeze()` drops a batch of one, or a single score's axis.
-            scores = scores.reshape(len(scores), batch, self.width)
+            sides = scores.shape[scores.ndim - len(wanted.after) :]
+            scores = scores.reshape(len(scores), batch, *wanted.before, self.width or 1, *sides)
         limits = torch.finfo(scores.dtype)
         if self.activation == "softmax":
             scores = scores.clamp(min=limits.tiny).log()
         elif self.activation == "sigmoid":
             scores = scores.clamp(limits.tiny, 1 - limits.eps).logit()
-        if self.width == 1:
-            return torch.cat([torch.zeros_like(scores), scores], 2)
-        return scores if self.columns is None else scores.index_select(2, self.columns)
+        if scores.shape[axis + 1 :] != wanted.after:
+            scores = _resized(scores, wanted.after)
+        if self.width == 1 and wanted.kind == "class":
+            return torch.cat([torch.zeros_like(scores), scores], axis)
+        return scores.contiguous() if self.columns is None else scores.index_select(axis, self.columns)
 
 
-def find_head(
-    module: nn.Module, output: Any, batch: int, classes: int, labels: Sequence[int] | None, evaluated: Head
-) -> Head:
-    """Refuses an output that does not score the classes. `evaluated` is evaluation mode's head, if known."""
+def find_head(module: nn.Module, output: Any, batch: int, wanted: Wanted, evaluated: Head) -> Head:
+    """Refuses an output that lacks the `wanted` scores. `evaluated` is evaluation mode's head, if known."""
     parts = tensors_in(output)
     shapes = [list(part.shape) for part in parts.values()]
     found = shapes[0] if None in parts else f"a {type(output).__name__} of shapes {shapes}"
-    widths = {key: _width(part, batch) for key, part in parts.items()}
-    usable = [key for key, own in widths.items() if own >= classes or (own, classes) == (1, 2)]
+    widths = {key: _width(part, batch, wanted) for key, part in parts.items()}
+    usable = [key for key, own in widths.items() if _suffices(own, wanted)]
+    needed = [batch, *wanted.before, wanted.width, *wanted.after]
     require(
         usable,
-        f"the model's output for {batch} samples is {found}, but this data needs [{batch}, {classes}]: "
-        "a score per class",
+        f"the model's output for {batch} samples is {found}, but this data needs {needed}: "
+        f"a score per {wanted.kind}",
     )
     named = [key for key in usable if key in _MAIN_NAMES]
-    exact = [key for key in usable if widths[key] == (evaluated.width or classes)]
+    exact = [key for key in usable if widths[key] == (evaluated.width or wanted.width)]
     require(
         named or exact or len({widths[key] for key in usable}) == 1,
         f"the model's output is {found}, and any of them could be the scores; "
@@ -75,9 +84,9 @@ def find_head(
     candidates = {key: weights_behind(parts[key], module) for key in named or exact or usable}
     key = main_key(candidates, evaluated.weights)
     scores = parts[key]
-    columns = _columns(widths[key], classes, labels)
+    columns = _columns(widths[key], wanted.width, wanted.labels)
     on_device = None if columns is None else torch.tensor(columns, device=scores.device)
-    return Head(key, _activation(scores), widths[key], on_device, candidates[key])
+    return Head(key, _activation(scores, wanted), widths[key], on_device, candidates[key], wanted)
 
 
 def tensors_in(output: Any) -> dict[Any, Tensor]:
@@ -96,11 +105,28 @@ def tensors_in(output: Any) -> dict[Any, Tensor]:
     return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
 
 
-def _width(scores: Tensor, batch: int) -> int:
+def _width(scores: Tensor, batch: int, wanted: Wanted) -> int:
     """0 for what cannot be scores."""
-    if not scores.is_floating_point() or scores.ndim not in (1, 2) or len(scores) != batch:
+    leading = (batch, *wanted.before)
+    if not scores.is_floating_point() or scores.shape[: len(leading)] != leading:
         return 0
-    return scores.numel() // batch
+    own_axes = scores.ndim - len(leading) - len(wanted.after)
+    if own_axes == 0:
+        return 1
+    return scores.shape[len(leading)] if own_axes == 1 else 0
+
+
+def _suffices(width: int, wanted: Wanted) -> bool:
+    """A model may know more classes than the data has, and may give one score for two."""
+    if wanted.kind != "class":
+        return width == wanted.width
+    return width >= wanted.width or (width, wanted.width) == (1, 2)
+
+
+def _resized(scores: Tensor, sides: tuple[int, ...]) -> Tensor:
+    """[client, batch, class, ...] scores at the resolution of the targets."""
+    mode = ("linear", "bilinear", "trilinear")[len(sides) - 1]
+    return F.interpolate(scores.flatten(0, 1), sides, mode=mode).unflatten(0, scores.shape[:2])
 
 
 def _columns(width: int, classes: int, labels: Sequence[int] | None) -> list[int] | None:
@@ -115,7 +141,9 @@ def _columns(width: int, classes: int, labels: Sequence[int] | None) -> list[int
     return [*labels, *sorted(set(range(width)) - set(labels))]
 
 
-def _activation(scores: Tensor) -> Literal["softmax", "sigmoid"] | None:
+def _activation(scores: Tensor, wanted: Wanted) -> Literal["softmax", "sigmoid"] | None:
+    if wanted.kind == "target":
+        return None
     node = scores.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]
@@ -123,6 +151,9 @@ def _activation(scores: Tensor) -> Literal["softmax", "sigmoid"] | None:
         return "sigmoid"
     if node is not None and node.name().startswith("Addmm"):
         return None  # A dense layer may begin with weights of 0 and biases that add up to 1.
+    axis = 1 + len(wanted.before)
+    if wanted.kind == "label" or scores.ndim <= axis + len(wanted.after):
+        return None
     # By value, since probabilities are also made by hand, or as the mean of an ensemble's.
-    adds_to_one = scores.ndim == 2 and bool(((scores.sum(1) - 1).abs() < 1e-3).all())
+    adds_to_one = bool(((scores.sum(axis) - 1).abs() < 1e-3).all())
     return "softmax" if adds_to_one and bool((scores >= 0).all()) else None

@@ -18,7 +18,7 @@ from fedsim.engine.stacked.staging import Staging
 from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_memory
 from fedsim.engine.stacked.together import add_together, copy_together
 from fedsim.state.layout import STATISTICS, Layout, Slot, Views
-from fedsim.tasks.task import Batch, Task
+from fedsim.tasks.batch import Batch, for_clients, map_tensors, sample_losses, score_columns
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,11 @@ class Outcome:
     """What a gradient step found, beside the gradient."""
 
     scores: Tensor
-    """[client, score] the loss and then the task's metrics, summed over the batch."""
+    """[client, score] the loss and the task's metrics, summed over the batch: `Forward.score_names`."""
     untouched: list[slice]
     """The weights that the optimizer must leave alone: they got no gradient, or have taken their step."""
-    logits: Tensor
+    output: Any
+    """As `Engine.forward` gives it, without its gradient."""
 
 
 @dataclass(frozen=True)
@@ -62,36 +63,49 @@ class Engine(ABC):
             for tensor, old in data:
                 tensor.data = old
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """[client, batch, classes] logits of the clients that are bound."""
+    def forward(self, batch: Batch) -> Any:
+        """The output of the clients that are bound, as ordinary tensors with a row for each client.
+
+        For a built-in task it is the [client, sample, ...] scores, and else whatever `predict` returns.
+        """
         forward = self.layout.forward
-        with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            scores = self._rows(forward.scores(self._inputs(inputs)))
-        return forward.head.logits(scores.to(self.layout.dtype), inputs.shape[1])
+        fields = {name: self._inputs(values) for name, values in batch.fields.items()}
+
+        def rows_of_all(value: Any) -> Tensor:
+            rows = self._rows(value)
+            return rows if len(rows) == batch.clients else rows.expand(batch.clients, *rows.shape[1:])
+
+        with torch.autocast(batch.fields["x"].device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            output = map_tensors(rows_of_all, forward.predict(fields), (Tensor, Stacked))
+        return forward.finish(map_tensors(self._in_full_precision, output), batch)
+
+    def losses(self, output: Any, batch: Batch) -> Tensor:
+        """[client, sample] the task's losses. Their mean over a client's real samples is its loss."""
+        return sample_losses(for_clients(self.layout.forward.task.loss, output, batch), batch.real)
 
     @torch.no_grad()
-    def logits(self, views: Views, inputs: Tensor, keep_buffers: bool = False) -> Tensor:
-        """[client, batch, classes], without a gradient. With `keep_buffers`, their changes reach `views`."""
+    def output(self, views: Views, batch: Batch, keep_buffers: bool = False) -> Any:
+        """`forward` without a gradient. With `keep_buffers`, the changes to buffers reach `views`."""
         with self.bound(views):
-            logits = self.forward(inputs)
+            output = self.forward(batch)
             if keep_buffers:
                 self._keep_buffers(views)
-        return logits
+        return output
 
     @torch.no_grad()
     def gradient(
-        self, views: Views, batch: Batch, task: Task, into: list[Tensor], descend: Tensor | None = None
+        self, views: Views, batch: Batch, into: list[Tensor], descend: Tensor | None = None
     ) -> Outcome:
         """Write the gradient of each client's mean loss. Filler counts for nothing.
 
         Given the [client, 1] rates of plain gradient descent, dense layers may take their step at once.
         """
+        task = self.layout.forward.task
         with torch.enable_grad(), self.bound(views) as weights:
             with filler.left_out(batch.real, self.layout.dtype):
-                logits = self.forward(batch.inputs)
-            output = logits.flatten(0, 1)
-            targets = batch.targets.flatten(0, 1)
-            losses = task.loss(output, targets).view(logits.shape[:2])
+                output = self.forward(batch)
+            loss = for_clients(task.loss, output, batch)
+            losses = sample_losses(loss, batch.real)
             grads = self._gradients(losses, _shares(losses, batch.real), weights)
             with torch.no_grad():
                 self._keep_buffers(views)
@@ -105,11 +119,14 @@ class Engine(ABC):
             written = grads[number] is not None
             if not _deliver(written, factors, views["weights"][number], into[number], descend):
                 untouched.append(slot.span)
-        metrics = [values.view_as(losses) for values in task.measure(output, targets)]
-        scores = torch.stack([losses, *metrics], 1)
+        columns = score_columns({"loss": loss, **for_clients(task.measure, output, batch)})
+        scores = torch.stack(list(columns.values()), 1)
         if batch.real is not None:
             scores.masked_fill_(~batch.real[:, None], 0)
-        return Outcome(scores.sum(2), untouched, logits.detach())
+        return Outcome(scores.sum(2), untouched, map_tensors(Tensor.detach, output))
+
+    def _in_full_precision(self, values: Tensor) -> Tensor:
+        return values.to(self.layout.dtype) if values.is_floating_point() else values
 
     def _bind_all(self, views: Views) -> None:
         for kind, slots in self.layout.slots.items():
@@ -155,7 +172,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _inputs(self, inputs: Tensor) -> Any:
-        """What the model is called with."""
+        """One field of a batch, as the model gets it."""
 
     @abstractmethod
     def _rows(self, value: Any) -> Tensor:
@@ -302,8 +319,8 @@ class Tuned(Engine):
     def _inputs(self, inputs: Tensor) -> Stacked:
         return Stacked(inputs)
 
-    def _rows(self, value: Stacked) -> Tensor:
-        return value.rows
+    def _rows(self, value: Stacked | Tensor) -> Tensor:
+        return value.rows if isinstance(value, Stacked) else value[None]
 
     def _leaf(self, weight: Stacked) -> Tensor:
         return weight.raw

@@ -7,7 +7,7 @@ from torch import Tensor
 from fedsim.engine.engines import Outcome, Tuned
 from fedsim.engine.stacked import patches
 from fedsim.state.layout import Layout, Views
-from fedsim.tasks.task import Batch, Task
+from fedsim.tasks.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,10 @@ class Patched(Tuned):
     """Trains with patches and batched matrix products. It evaluates as `Tuned` does."""
 
     def gradient(
-        self, views: Views, batch: Batch, task: Task, into: list[Tensor], descend: Tensor | None = None
+        self, views: Views, batch: Batch, into: list[Tensor], descend: Tensor | None = None
     ) -> Outcome:
         with patches.preferred():
-            return super().gradient(views, batch, task, into, descend)
+            return super().gradient(views, batch, into, descend)
 
 
 def has_narrow_kernel(layout: Layout) -> bool:

@@ -15,7 +15,9 @@ from fedsim.engine.facts import ModelFacts
 from fedsim.engine.stacked import filler
 from fedsim.engine.stacked.convolution import crashes_channels_last
 from fedsim.state.layout import STATISTICS, Layout
-from fedsim.tasks.task import Batch, Task
+from fedsim.tasks.batch import Batch, take
+from fedsim.tasks.built_in import trial_batch
+from fedsim.tasks.task import Fields
 from fedsim.util.seeding import reseeded
 from fedsim.util.tensors import Rows, cloned
 
@@ -35,23 +37,21 @@ class _Step:
     is_random: bool
 
 
-def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
-    """Take a few steps on these inputs, and say what they show. An error in the model passes through."""
+def find_facts(layout: Layout, samples: Fields) -> ModelFacts:
+    """Take a few steps on these samples, and say what they show. An error in the model passes through."""
+    samples = trial_batch(layout.forward.task, samples, -1)
     untrained = layout.read()
     start = cloned(untrained)
     nudge([start["weights"]])
-    engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout, start, inputs[:2]))
-    targets = task.made_up_targets(3, offset=-1).to(inputs.device)[None]
-    two = Batch(inputs[None, :2], targets[:, :2])
+    two = take(samples, slice(2))
+    engine = Plain(layout, bf16=False, channels_last=may_run_channels_last(layout, start, two))
     try:
-        pair = _step(engine, task, start, two)
-        scores = _evaluate(engine, start, inputs[:3])
+        pair = _step(engine, start, Batch.of(two))
+        scores = _evaluate(engine, start, _first(3, samples))
     except RuntimeError:
         engine = replace(engine, channels_last=False)
-        pair = _step(engine, task, start, two)
-        scores = _evaluate(engine, start, inputs[:3])
-    # An outlier shows even through the largest value of a batch.
-    outliers = 3 * inputs + 1 if inputs.is_floating_point() else inputs
+        pair = _step(engine, start, Batch.of(two))
+        scores = _evaluate(engine, start, _first(3, samples))
     saved: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -59,31 +59,29 @@ def find_facts(layout: Layout, task: Task, inputs: Tensor) -> ModelFacts:
             saved[tensor.data_ptr()] = tensor.nbytes
         return tensor
 
-    real = torch.tensor([[True, True, False]], device=inputs.device)
-    with_filler = Batch(torch.cat([inputs[:2], outliers[2:3]])[None], targets, real)
+    with_filler = _filled_up(2, samples)
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        filled = _step(engine, task, start, with_filler)
+        filled = _step(engine, start, with_filler)
     changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in STATISTICS)
     ignores_filler = not changes_buffers and not pair.is_random and _is_close(filled.grad, pair.grad)
     may_be_masked = not ignores_filler and not pair.is_random
     return ModelFacts(
         channels_last=engine.channels_last,
         ignores_filler=ignores_filler,
-        mixes_only_in_batch_norm=may_be_masked
-        and _masking_suffices(engine, task, start, untrained, inputs[:3], outliers[3]),
+        mixes_only_in_batch_norm=may_be_masked and _masking_suffices(engine, start, untrained, samples),
         changes_buffers=changes_buffers,
-        smallest_batch=1 if _takes_one_sample(engine, start, inputs, scores.shape[1]) else 2,
+        smallest_batch=1 if _takes_one_sample(engine, start, samples, scores.shape[2]) else 2,
         unused=pair.unused,
         sample_bytes=sum(saved.values()) // 3,
     )
 
 
-def may_run_channels_last(layout: Layout, start: Rows, inputs: Tensor) -> bool:
+def may_run_channels_last(layout: Layout, start: Rows, samples: Fields) -> bool:
     """False for a model that would meet one of torch's faults in that memory order."""
     engine = Plain(layout, bf16=False, channels_last=False)
     layout.set_training(True)
     with torch.enable_grad(), engine.bound(layout.views(start)), _ChannelsLastFaults() as faults:
-        engine.forward(inputs[None].clone())
+        engine.forward(Batch.of(samples))
     return not faults.met
 
 
@@ -106,22 +104,32 @@ class _ChannelsLastFaults(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _masking_suffices(
-    engine: Engine, task: Task, start: Rows, untrained: Rows, inputs: Tensor, outlier: Tensor
-) -> bool:
+def _first(count: int, samples: Fields) -> Batch:
+    return Batch.of(take(samples, slice(count)))
+
+
+def _filled_up(count: int, samples: Fields) -> Batch:
+    """So many real samples, and one of filler."""
+    fields = _first(count + 1, samples).fields
+    inputs = fields["x"]
+    if inputs.is_floating_point():
+        # An outlier shows even through the largest value of a batch.
+        inputs[:, count] = 3 * inputs[:, count] + 1
+    return Batch(fields, torch.arange(count + 1, device=inputs.device)[None] < count)
+
+
+def _masking_suffices(engine: Engine, start: Rows, untrained: Rows, samples: Fields) -> bool:
     """Whether filler changes nothing in a step once BatchNorm leaves it out."""
-    size = len(inputs)
-    targets = task.made_up_targets(size + 1, offset=-1).to(inputs.device)[None]
-    real = torch.arange(size + 1, device=inputs.device)[None] < size
-    batch = Batch(torch.cat([inputs, outlier[None]])[None], targets, real)
+    size = 3
+    batch = _filled_up(size, samples)
     try:
         with _MaskedBatchNorm(_as_outlier):
-            filled = _step(engine, task, start, batch)
+            filled = _step(engine, start, batch)
         with _MaskedBatchNorm(_as_zeros):
-            zeroed = _step(engine, task, untrained, batch)
+            zeroed = _step(engine, untrained, batch)
     except NotImplementedError:
         return False
-    short = _step(engine, task, start, Batch(inputs[None], targets[:, :size]))
+    short = _step(engine, start, _first(size, samples))
     found = engine.layout.views(filled.rows)
     expected = engine.layout.views(short.rows)
     buffers = [pair for kind in STATISTICS for pair in zip(found[kind], expected[kind], strict=True)]
@@ -166,19 +174,18 @@ def _as_zeros(output: Tensor) -> Tensor:
     return output * kept
 
 
-def _takes_one_sample(engine: Engine, start: Rows, inputs: Tensor, width: int) -> bool:
-    views = engine.layout.views(start)
+def _takes_one_sample(engine: Engine, start: Rows, samples: Fields, width: int) -> bool:
     for training in (True, False):
         engine.layout.set_training(training)
         try:
-            if engine.logits(views, inputs[None, :1].clone()).shape != (1, 1, width):
+            if _compared(engine, start, _first(1, samples)).shape != (1, 1, width):
                 return False
         except Exception:
             return False
     return True
 
 
-def _step(engine: Engine, task: Task, start: Rows, batch: Batch) -> _Step:
+def _step(engine: Engine, start: Rows, batch: Batch) -> _Step:
     layout = engine.layout
     rows = cloned(start)
     grad = torch.empty_like(rows["weights"])
@@ -186,14 +193,21 @@ def _step(engine: Engine, task: Task, start: Rows, batch: Batch) -> _Step:
     layout.set_training(True)
     before = random_state(layout.device)
     with NoDropout():
-        outcome = engine.gradient(layout.views(rows), batch._replace(inputs=batch.inputs.clone()), task, into)
-    return _Step(outcome.logits, grad, rows, outcome.untouched, random_state(layout.device) != before)
+        outcome = engine.gradient(layout.views(rows), batch.clone(), into)
+        is_random = random_state(layout.device) != before
+        logits = layout.forward.compared(outcome.output, batch)
+    return _Step(logits, grad, rows, outcome.untouched, is_random)
 
 
-def _evaluate(engine: Engine, start: Rows, inputs: Tensor) -> Tensor:
+def _evaluate(engine: Engine, start: Rows, batch: Batch) -> Tensor:
     engine.layout.set_training(False)
     with reseeded(0), NoDropout():
-        return engine.logits(engine.layout.views(start), inputs[None].clone())[0]
+        return _compared(engine, start, batch)
+
+
+def _compared(engine: Engine, start: Rows, batch: Batch) -> Tensor:
+    layout = engine.layout
+    return layout.forward.compared(engine.output(layout.views(start), batch), batch)
 
 
 def _is_close(found: Tensor, expected: Tensor, tolerance: float = _ROUNDING) -> bool:

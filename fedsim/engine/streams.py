@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fedsim.engine.engines import Outcome, Plain
 from fedsim.state.layout import Views
-from fedsim.tasks.task import Batch, Task
+from fedsim.tasks.batch import Batch, joined
 from fedsim.util.tensors import tree_map_only
 
 # cuBLAS keeps scratch memory for each stream, and torch hands out only 32 before it repeats them.
@@ -29,14 +29,14 @@ class SideBySide(Plain):
 
     @torch.no_grad()
     def gradient(
-        self, views: Views, batch: Batch, task: Task, into: list[Tensor], descend: Tensor | None = None
+        self, views: Views, batch: Batch, into: list[Tensor], descend: Tensor | None = None
     ) -> Outcome:
-        clients = len(batch.inputs)
+        clients = batch.clients
         if clients == 1:
-            return super().gradient(views, batch, task, into, descend)
+            return super().gradient(views, batch, into, descend)
         steps = []
         for row in range(clients):
-            own = tree_map_only(Tensor, partial(_row, row), (views, batch, task, into, descend))
+            own = tree_map_only(Tensor, partial(_row, row), (views, batch, into, descend))
             steps.append(partial(super().gradient, *own))
         outcomes = _run(steps, self.layout.device)
         untouched = outcomes[0].untouched
@@ -45,15 +45,14 @@ class SideBySide(Plain):
                 "the clients of a wave used different weights of the model; use --engine plain"
             )
         scores = torch.cat([outcome.scores for outcome in outcomes])
-        logits = torch.cat([outcome.logits for outcome in outcomes])
-        return Outcome(scores, untouched, logits)
+        return Outcome(scores, untouched, joined([outcome.output for outcome in outcomes]))
 
-    def logits(self, views: Views, inputs: Tensor, keep_buffers: bool = False) -> Tensor:
+    def output(self, views: Views, batch: Batch, keep_buffers: bool = False) -> Any:
         found = []
-        for row in range(len(inputs)):
-            own_views, own_inputs = tree_map_only(Tensor, partial(_row, row), (views, inputs))
-            found.append(super().logits(own_views, own_inputs, keep_buffers))
-        return torch.cat(found)
+        for row in range(batch.clients):
+            own_views, own_batch = tree_map_only(Tensor, partial(_row, row), (views, batch))
+            found.append(super().output(own_views, own_batch, keep_buffers))
+        return joined(found)
 
 
 def _row(row: int, rows: Tensor) -> Tensor:

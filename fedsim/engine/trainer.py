@@ -20,7 +20,6 @@ from fedsim.experiment.batches import Draws
 from fedsim.state.hooks import Hooks
 from fedsim.state.layout import Views
 from fedsim.state.wave import Wave, WaveRows
-from fedsim.tasks.task import Task
 from fedsim.util.tensors import Rows, cloned, copy_rows
 
 
@@ -43,7 +42,6 @@ class Trainer:
     def __init__(
         self,
         engine: Engine,
-        task: Task,
         facts: ModelFacts,
         optimizer: RowOptimizer,
         hooks: Hooks,
@@ -53,7 +51,6 @@ class Trainer:
     ) -> None:
         """`low_rank_slots` number the dense weights that may be kept as `LowRankLayers`."""
         self._engine = engine
-        self._task = task
         self._facts = facts
         self._optimizer = optimizer
         self._hooks = hooks
@@ -147,7 +144,7 @@ class Trainer:
                 views.model, views.grad_views, segment.low, table.cursor - 1, segment.width, rates
             )
         with scope as (model, into):
-            outcome = self._engine.gradient(model, batch, self._task, into, descend)
+            outcome = self._engine.gradient(model, batch, into, descend)
         views.tensors["scores"].add_(outcome.scores)
         if update:
             self._optimizer.clip(views.grad)

@@ -16,7 +16,7 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.process.heartbeat import Heartbeat
 from fedsim.runs.metrics import PERSONAL_NAMES
 from fedsim.state.store import ClientStore
-from fedsim.tasks.task import Task
+from fedsim.tasks.batch import for_clients
 from fedsim.util.seeding import seed_everything, stream
 from fedsim.util.tensors import Rows, cloned, upload
 
@@ -40,7 +40,6 @@ class Evaluator:
         self,
         experiment: Experiment,
         engine: Engine,
-        task: Task,
         facts: ModelFacts,
         batch_size: int,
         store: ClientStore,
@@ -48,7 +47,7 @@ class Evaluator:
         heartbeat: Heartbeat,
     ) -> None:
         self._engine = engine
-        self._task = task
+        self._task = engine.layout.forward.task
         self._facts = facts
         self._batch_size = batch_size
         self._store = store
@@ -84,6 +83,7 @@ class Evaluator:
         """Score this worker's batches, and return every worker's results."""
         layout = self._engine.layout
         task = self._task
+        names = layout.forward.score_names
         engine = replace(self._engine, bf16=False) if last else self._engine
         feed = self._feeds[split]
         rows = cloned(model)
@@ -91,7 +91,7 @@ class Evaluator:
         parts = layout.parts(rows)
         global_parts = layout.parts(model)
         kept = self._store.kept()
-        results = torch.zeros(len(task.scores), len(split), dtype=torch.float64, device=layout.device)
+        results = torch.zeros(len(names), len(split), dtype=torch.float64, device=layout.device)
         layout.set_training(False)
         for samples, client in batches:
             if self._heartbeat.stop:
@@ -102,14 +102,11 @@ class Evaluator:
                     parts[key].copy_(kept.get(key, {}).get(client, global_parts[key]))
             # Some models draw random numbers at test time too.
             seed_everything(int(samples[0]))
-            filled = upload(np.resize(samples, max(len(samples), self._facts.smallest_batch)), layout.device)
-            output = engine.logits(views, feed[filled][None])[0, : len(samples)]
-            index = filled[: len(samples)]
-            targets = feed.targets[index]
-            results[:, index] = torch.stack(
-                [task.loss(output, targets), *task.measure(output, targets)]
-            ).double()
-        return dict(zip(task.scores, self._group.sum_on_host(results.cpu()).numpy(), strict=True))
+            batch = feed.plain(np.resize(samples, max(len(samples), self._facts.smallest_batch)))
+            output = engine.output(views, batch)
+            scores = [engine.losses(output, batch), *for_clients(task.measure, output, batch).values()]
+            results[:, upload(samples, layout.device)] = torch.cat(scores)[:, : len(samples)].double()
+        return dict(zip(names, self._group.sum_on_host(results.cpu()).numpy(), strict=True))
 
     def _global_batches(self, split: Split) -> list[_Batch]:
         group = self._group

@@ -11,7 +11,7 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.process.heartbeat import Heartbeat
 from fedsim.state.layout import STATISTICS
 from fedsim.util.seeding import seed_everything, stream
-from fedsim.util.tensors import Rows, cloned, upload
+from fedsim.util.tensors import Rows, cloned
 
 _BATCHES = 50
 _BATCH_SIZE = 256
@@ -75,8 +75,7 @@ class RunningAverage:
             self._heartbeat.beat()
             seed_everything(int(batch[0]))
             rows = model | {kind: model[kind].clone() for kind in STATISTICS}
-            inputs = self._feed[upload(batch, layout.device)]
-            self._engine.logits(layout.views(rows), inputs[None], keep_buffers=True)
+            self._engine.output(layout.views(rows), self._feed.plain(batch), keep_buffers=True)
             share = torch.full((1,), len(batch) / len(order), dtype=torch.float64, device=layout.device)
             mean_change.add(rows["buffers"] - model["buffers"], share)
         return mean_change.over_workers()

@@ -42,14 +42,18 @@ class History:
 
     def mean_scores(self) -> dict[str, float | None]:
         """Since the last row. They are None if every client dropped out."""
-        samples = self.samples - self.logged["samples"]
-        return {
-            name: total / SCORE_UNIT / samples if samples else None for name, total in self.scores.items()
-        }
+        totals = {name: total / SCORE_UNIT for name, total in self.scores.items()}
+        return mean_scores(totals, self.samples - self.logged["samples"])
 
     def add_row(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
         self.scores = {}
+
+
+def mean_scores(totals: dict[str, float], samples: int) -> dict[str, float | None]:
+    """Each total over its own `NAME/items` if it has any, such as tokens, and else over the samples."""
+    counts = {name: totals.get(f"{name}/items", samples) for name in totals if not name.endswith("/items")}
+    return {name: totals[name] / count if count else None for name, count in counts.items()}
 
 
 def _from_format_1(saved: dict[str, Any], has_personal: bool, lacks_test_ids: bool) -> dict[str, Any]:

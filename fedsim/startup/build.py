@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from fedsim.adapter.devices import Redirect, move_other_tensors
 from fedsim.adapter.forward import Forward
@@ -22,6 +21,7 @@ from fedsim.state.layout import Layout
 from fedsim.state.received import read_by_clients, takes_rows
 from fedsim.state.schema import ClientSchema
 from fedsim.state.server import ServerState
+from fedsim.tasks.batch import take
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task
 from fedsim.util import usercode
@@ -36,8 +36,16 @@ class Problem:
     layout: Layout
     feed: Feed
     """The training set."""
-    task: Task
     is_users_model: bool
+
+    @property
+    def task(self) -> Task:
+        return self.layout.forward.task
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The names of what a training step adds up."""
+        return self.layout.forward.score_names
 
 
 @dataclass(frozen=True)
@@ -63,24 +71,28 @@ def build_problem(experiment: Experiment, device: torch.device) -> Problem:
     dtype = torch.float64 if has_doubles else torch.float32
     feed = Feed(dataset, dataset.train, device, dtype)
     is_users = usercode.is_reference(settings.model.model)
+    task = Classification().attach(dataset, device)
     with usercode.user_errors("cannot use the model"):
         module.to(device, dtype)
-        layout = _study(module, feed, experiment) if is_users else Layout(module, settings.algorithm.personal)
+        forward = Forward(module, task)
+        layout = (
+            _study(forward, feed, experiment) if is_users else Layout(forward, settings.algorithm.personal)
+        )
     require(layout.shared["weights"], f"{settings.label} keeps all of this model's weights personal")
-    return Problem(layout, feed, Classification(dataset.classes), is_users)
+    return Problem(layout, feed, is_users)
 
 
-def _study(module: nn.Module, feed: Feed, experiment: Experiment) -> Layout:
+def _study(forward: Forward, feed: Feed, experiment: Experiment) -> Layout:
     """Find out how a user's model must be called, and what its clients must keep."""
     dataset = experiment.dataset
     samples = feed.spread(probe.SAMPLES)
-    move_other_tensors(module, samples.device)
-    forward = Forward(module)
+    module = forward.module
+    move_other_tensors(module, samples["x"].device)
     # Its own `train` may freeze weights.
     forward.set_training(True)
     with usercode.user_errors(f"the model fails on a batch of shape {[3, *dataset.input_shape]}"):
         with undone(module):
-            forward.adapt(samples[:3], dataset.classes, dataset.label_values)
+            forward.adapt(take(samples, slice(3)))
         hidden = HiddenState(forward, samples)
     forward.set_training(True)
     return Layout(forward, experiment.settings.algorithm.personal, hidden.carried, hidden.require_unchanged)

@@ -38,7 +38,7 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
     verdicts = CachedVerdicts(experiment, problem)
     samples = problem.feed.spread(probe.SAMPLES)
     with usercode.user_errors(f"the model fails on a batch of shape {[3, *experiment.dataset.input_shape]}"):
-        facts = verdicts.model_facts(partial(probe.find_facts, problem.layout, problem.task, samples))
+        facts = verdicts.model_facts(partial(probe.find_facts, problem.layout, samples))
     require(
         not (settings.stages.dp_clip and facts.changes_buffers),
         "what this model changes as it runs, such as BatchNorm's running statistics, would leave each client "

@@ -1,44 +1,130 @@
-"""The interface between a learning problem and the engines, which know nothing of labels or losses."""
+"""The interface that every task is written against.
 
-from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+Nothing here imports torch at run time, so that checking a run's settings is instant.
+"""
 
-import numpy as np
-from torch import Tensor
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+
+from fedsim.algorithm import bounds_of
+from fedsim.errors import BadInput
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from torch import Tensor, nn
+
+    from fedsim.data.dataset import Dataset
+
+Fields: TypeAlias = "dict[str, Tensor]"
+"""One client's batch: "x", "y" and any other fields of the data, each [sample, ...]."""
+Samples: TypeAlias = "dict[str, Any]"
+"""A NumPy array, or a `Ratio` of two, under each name. Each has a row for every sample."""
+
+METHODS = ("predict", "loss", "measure", "record", "summarise", "mislabel")
+"""The methods of a `Task` that fedsim calls."""
 
 
-class Batch(NamedTuple):
-    """One step's samples. Each tensor is [client, sample, ...]."""
+class Ratio(NamedTuple):
+    """Each sample's part in a mean over tokens or pixels, of which samples may have different numbers."""
 
-    inputs: Tensor
-    targets: Tensor
-    real: Tensor | None = None
-    """False for the filler that evens out a short batch. None where there is no filler."""
+    total: Any
+    """[sample] the sum over each sample's items."""
+    items: Any
+    """[sample] how many those are."""
+
+    def mean(self) -> Any:
+        """Over all the items of all the samples."""
+        return self.total.sum() / self.items.sum()
 
 
-class Task(ABC):
-    """Scores a model's output. Each result has one value for each sample, so the engine can drop filler."""
+@dataclass(frozen=True)
+class Task:
+    """What is learnt. Subclass it and write `loss`, as for one client; fields become flags.
 
-    metrics: ClassVar[tuple[str, ...]]
-    """What `measure` gives. Their means are logged as `train_NAME`, `test_NAME` and so on."""
+    Every result has a row for each sample, so that fedsim can cut, fill up and join batches as it needs.
+    """
 
-    @abstractmethod
-    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        """[sample] losses. A client descends on the mean over its batch."""
+    goal: ClassVar[str] = "loss"
+    """The figure that the summary leads with, and that `--pick` and `--target` go by."""
+    better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
+    """Which way each of the task's own metrics is better."""
+    targets: ClassVar[str | None] = None
+    """The built-in task for which the data's targets are prepared. With None they come as they are."""
+    data: ClassVar[Dataset]
+    """The run's data set. fedsim sets it, and `device`, before it calls any method."""
+    device: ClassVar[torch.device]
 
-    @abstractmethod
-    def measure(self, output: Tensor, targets: Tensor) -> list[Tensor]:
-        """[sample] values for each of `metrics`."""
+    def __new__(cls, *values: object, **named_values: object) -> Self:
+        collect_fields(cls)
+        return super().__new__(cls)
 
-    @abstractmethod
+    def __post_init__(self) -> None:
+        for name, bounds in bounds_of(type(self)).items():
+            value = getattr(self, name)
+            if value is not None and value not in bounds:
+                raise BadInput(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+
+    def predict(self, model: nn.Module, batch: Fields) -> Any:
+        """Call the model. It may return a tensor, or any tuple, list, dict or dataclass of them.
+
+        By default it gets "x", and each further field but "y" that its `forward` has a parameter for.
+        """
+        names = _keywords(model)
+        further = {name: value for name, value in batch.items() if name in names and name not in ("x", "y")}
+        # A Hugging Face model would keep every layer's keys and values, for generating text.
+        options = {"use_cache": False} if "use_cache" in names else {}
+        return model(batch["x"], **further, **options)
+
+    def loss(self, output: Any, batch: Fields) -> Tensor | Ratio:
+        """[sample] losses. A client descends on their mean over its batch."""
+        raise NotImplementedError
+
+    def measure(self, output: Any, batch: Fields) -> Mapping[str, Tensor | Ratio]:
+        """[sample] values under any names. Their means are logged as `train_NAME`, `test_NAME` and so on."""
+        return {}
+
+    def record(self, output: Any, batch: Fields) -> Mapping[str, Tensor | Ratio]:
+        """[sample, ...] values that an evaluation keeps for `summarise`."""
+        return {}
+
+    def summarise(self, samples: Samples) -> Mapping[str, float]:
+        """Figures that are no means, such as AUC, from all that `loss`, `measure` and `record` gave."""
+        return {}
+
     def mislabel(self, targets: np.ndarray) -> np.ndarray:
-        """What a faulty client has in place of these targets."""
+        """What clients with `--fault labels` have in place of these targets: by default, each other's."""
+        from fedsim.util.seeding import stream
 
-    @abstractmethod
-    def made_up_targets(self, count: int, offset: int) -> Tensor:
-        """Valid and varied targets on the CPU, to try a model with. Each `offset` gives other ones."""
+        return stream(0, "mislabel").permutation(targets)
 
-    @property
-    def scores(self) -> tuple[str, ...]:
-        """The names of all that is logged."""
-        return "loss", *self.metrics
+    def attach(self, data: Dataset, device: torch.device) -> Self:
+        """Tell the task where it runs."""
+        vars(self).update(data=data, device=device)
+        return self
+
+
+def collect_fields(task: type[Task]) -> None:
+    """Apply `@dataclass(frozen=True)` wherever it was left out, so that no field is ignored."""
+    for parent in reversed(task.__mro__):
+        if issubclass(parent, Task) and "__dataclass_fields__" not in vars(parent):
+            dataclass(frozen=True)(parent)
+
+
+@lru_cache(maxsize=2)
+def _keywords(model: nn.Module) -> frozenset[str]:
+    """The names by which the model takes more than its first argument."""
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except ValueError:  # TorchScript shows no signature.
+        return frozenset()
+    names = {parameter.name for parameter in parameters[1:]}
+    # Wrappers hand everything on, and a model that is not told of padding reads it as text.
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        names.add("attention_mask")
+    return frozenset(names)

@@ -26,7 +26,6 @@ from fedsim.startup.memory import Footprint, evaluation_batch, gpu_room
 from fedsim.startup.replaying import make_graphs
 from fedsim.state.store import ClientStore, ResidentStore
 from fedsim.state.wave import WaveShape
-from fedsim.util.tensors import upload
 from fedsim.worker import replicas
 from fedsim.worker.clients import HostedClients
 from fedsim.worker.control import Control
@@ -84,10 +83,8 @@ def assemble(
         experiment.plan,
         Batches(experiment.plan, experiment.members, no_lone=facts.smallest_batch > 1),
         store,
-        Trainer(
-            engine, problem.task, facts, optimizer, server.hooks, problem.feed, graphs, choice.low_rank_slots
-        ),
-        TrainMetrics(problem.task.scores, device, earlier["history"]["round"] if earlier else 0),
+        Trainer(engine, facts, optimizer, server.hooks, problem.feed, graphs, choice.low_rank_slots),
+        TrainMetrics(problem.scores, device, earlier["history"]["round"] if earlier else 0),
         graphs,
         control,
     )
@@ -109,7 +106,7 @@ def assemble(
     federation = Federation(plan, layout, server, clients, rounds, lockstep, reducer, graphs, control, secret)
 
     batch = evaluation_batch(facts, gpu_room(spec.preflight.placement, device))
-    evaluator = Evaluator(experiment, engine, problem.task, facts, batch, store, reducer, control.heartbeat)
+    evaluator = Evaluator(experiment, engine, facts, batch, store, reducer, control.heartbeat)
     identity = {"constants": constants} | choice.identity(group.size)
     return Assembled(federation, evaluator, engine, identity, choice.facts)
 
@@ -126,7 +123,7 @@ def _make_store(
     room = gpu_room(spec.preflight.placement, layout.device)
     wave = choice.wave
     width = max(footprint.batch, facts.smallest_batch)
-    shape = WaveShape(wave, int(plan.steps.max()), width, len(problem.task.scores))
+    shape = WaveShape(wave, int(plan.steps.max()), width, len(problem.scores))
 
     fits = room is None or footprint.store_fits(group.size, choice.way, wave, room)
     hosted = int((assign_workers(plan.samples, group.size) == group.rank).sum())
@@ -144,9 +141,7 @@ def _mislabel_faulty_clients(experiment: Experiment, problem: Problem) -> None:
         plan = experiment.plan
         is_faulty = faulty_clients(stages, plan.clients, plan.settings.seed)
         samples = experiment.members[is_faulty.repeat(plan.sizes)]
-        targets = experiment.dataset.train.labels.copy()
-        targets[samples] = problem.task.mislabel(targets[samples])
-        problem.feed.targets = upload(targets, problem.layout.device)
+        problem.feed.mislabel(samples, problem.task.mislabel)
 
 
 def _noise_on_the_mean(spec: WorkerSpec) -> float:

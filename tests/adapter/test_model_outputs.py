@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedsim.errors import BadInput
+from fedsim.tasks.batch import Batch
 
 Outputs = namedtuple("Outputs", "aux_logits logits")
 
@@ -52,9 +53,9 @@ def test_it_trains_and_scores_as_its_bare_logits_do(tmp_path, name, engine):
     rig.assert_trains_as_in_pytorch(ending_in(lambda net, z, x: z))
     layout = rig.layout
     layout.set_training(False)
-    for inputs in (rig.feed.spread(8), rig.feed.spread(1)):
-        found = rig.engine.logits(layout.views(rig.start), inputs[None])[0]
-        torch.testing.assert_close(found.log_softmax(1), layout.module.head(inputs).log_softmax(1))
+    for fields in (rig.feed.spread(8), rig.feed.spread(1)):
+        found = rig.engine.output(layout.views(rig.start), Batch.of(fields))[0]
+        torch.testing.assert_close(found.log_softmax(1), layout.module.head(fields["x"]).log_softmax(1))
 
 
 def two_layers(finish):

@@ -15,6 +15,7 @@ from torch.nn.utils import prune
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
 from fedsim.state.layout import Layout
+from fedsim.tasks.batch import Batch
 from fedsim.util.tensors import cloned
 
 CALLS = 0
@@ -308,19 +309,21 @@ def test_samples_that_affect_each_other_are_noticed(tmp_path):
 @pytest.mark.parametrize("kind", [Plain, Tuned])
 def test_a_pass_at_other_weights_leaves_the_bound_ones_alone(kind):
     torch.manual_seed(0)
-    model, inputs = Net([6], 3), torch.randn(1, 4, 6)
+    model, inputs = Net([6], 3), Batch({"x": torch.randn(1, 4, 6)})
     layout = Layout(model, lambda module: False)
     engine, rows, before = kind(layout, False), layout.read(), cloned(layout.read())
     teacher = layout.views(rows | {"weights": rows["weights"] * 2})
     with engine.bound(layout.views(rows)) as weights:
         alone = engine.forward(inputs)
-        others = engine.logits(teacher, inputs)
+        others = engine.output(teacher, inputs)
         assert layout.slots["weights"][0].get() is weights[0]
         assert torch.equal(engine.forward(inputs), alone)
         bias = engine._leaf(weights[1])
         (found,) = torch.autograd.grad(alone.sum(), bias)
     assert not torch.allclose(others, alone)
-    torch.testing.assert_close(found.flatten(), torch.autograd.grad(model(inputs).sum(), model.first.bias)[0])
+    torch.testing.assert_close(
+        found.flatten(), torch.autograd.grad(model(inputs.fields["x"]).sum(), model.first.bias)[0]
+    )
     torch.testing.assert_close((rows, layout.read()), (before, before), rtol=0, atol=0)
 
 

@@ -190,10 +190,10 @@ def test_augmentation_is_a_crop_of_the_reflected_image_or_its_mirror(tmp_path):
     variants = draws.variant.ravel()
     tops, lefts, flips = np.unravel_index(variants, (9, 9, 2))
     assert [set(tops), set(lefts), set(flips)] == [set(range(9)), set(range(9)), {0, 1}]
-    padded = nn.functional.pad(rig.feed[:], (4,) * 4, mode="reflect")
+    padded = nn.functional.pad(rig.feed[np.arange(len(rig.feed))]["x"], (4,) * 4, mode="reflect")
     batch = rig.feed.batch(torch.tensor(samples)[None], torch.tensor(variants)[None], None)
-    assert batch.targets[0].tolist() == rig.experiment.dataset.train.labels[samples].tolist()
-    for image, sample, top, left, flip in zip(batch.inputs[0], samples, tops, lefts, flips, strict=True):
+    assert batch.fields["y"][0].tolist() == rig.experiment.dataset.train.labels[samples].tolist()
+    for image, sample, top, left, flip in zip(batch.fields["x"][0], samples, tops, lefts, flips, strict=True):
         whole = padded[sample].flip(2) if flip else padded[sample]
         assert torch.equal(image, whole[:, top : top + 16, left : left + 16])
 

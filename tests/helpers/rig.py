@@ -44,22 +44,21 @@ class Rig:
         self.state = build_state(self.experiment, self.layout)
         self.start = self.state.server.model
         """The first model's rows."""
-        self.facts = probe.find_facts(self.layout, self.problem.task, self.feed.spread(probe.SAMPLES))
-        self.reference = Reference(self.layout, self.feed.spread, self.problem.task)
+        self.facts = probe.find_facts(self.layout, self.feed.spread(probe.SAMPLES))
+        self.reference = Reference(self.layout, self.feed.spread)
         self.batches = Batches(self.experiment.plan, self.experiment.members)
 
     @torch.no_grad()
     def train(self, kind, wave, graphs=None, rounds=1, bf16=False):
         """Every client's rows after its last round. Each round starts from the first values."""
         plan = self.experiment.plan
-        task = self.problem.task
         options = {"channels_last": self.facts.channels_last} if kind is Plain else {}
         engine = kind(self.layout, bf16, **options)
         optimizer = RowOptimizer(self.experiment.settings.optimizer)
         hooks = self.state.server.hooks
-        trainer = Trainer(engine, task, self.facts, optimizer, hooks, self.feed, graphs or Eager())
+        trainer = Trainer(engine, self.facts, optimizer, hooks, self.feed, graphs or Eager())
         width = max(int(plan.batch.max()), self.facts.smallest_batch)
-        shape = WaveShape(wave, int(plan.steps.max()), width, len(task.scores))
+        shape = WaveShape(wave, int(plan.steps.max()), width, len(self.problem.scores))
         rows = WaveRows(self.layout, self.state.schema, shape)
         found = []
         for ids in np.arange(plan.clients).reshape(-1, wave):
@@ -84,12 +83,12 @@ class Rig:
         net.load_state_dict(self.state_dict())
         optimizer = torch.optim.SGD(net.parameters(), lr=self.experiment.settings.rate.lr)
         draws = self.batches.draws(0, np.array([client]), int(self.experiment.plan.batch[client]))
-        labels = torch.as_tensor(self.experiment.dataset.train.labels)
         for step, size in enumerate(draws.sizes[:, 0]):
             samples = torch.as_tensor(draws.sample[step, :, :size])
             variants = torch.as_tensor(draws.variant[step, :, :size])
             optimizer.zero_grad()
-            loss(net(self.feed.batch(samples, variants, None).inputs[0]), labels[samples[0]]).backward()
+            fields = self.feed.batch(samples, variants, None).fields
+            loss(net(fields["x"][0]), fields["y"][0]).backward()
             optimizer.step()
         return dict(net.state_dict())
 

@@ -16,11 +16,14 @@ from torch.overrides import TorchFunctionMode
 from fedsim.adapter.repeatable import NoDropout, nudge, random_state
 from fedsim.adapter.snapshot import undone
 from fedsim.engine.engines import Engine
+from fedsim.runs.history import mean_scores
 from fedsim.state.layout import KINDS, Layout
-from fedsim.tasks.task import Batch, Task
+from fedsim.tasks.batch import Batch, map_tensors, take
+from fedsim.tasks.built_in import trial_batch
+from fedsim.tasks.task import Fields, Ratio
 from fedsim.util import usercode
 from fedsim.util.seeding import reseeded
-from fedsim.util.tensors import Rows
+from fedsim.util.tensors import Rows, cloned
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Result:
     """Of one client's training step, and of an evaluation after it."""
 
     logits: Tensor
+    """[sample, value] as `Forward.compared` gives them."""
     loss: Tensor
     gradients: dict[str, Tensor | None]
     values: Rows
@@ -41,9 +45,7 @@ class Step:
     """What a step began with, and what ordinary PyTorch made of it."""
 
     start: Rows
-    inputs: Tensor
-    targets: Tensor
-    task: Task
+    fields: Fields
     result: Result
     is_random: bool
     """The model draws numbers outside dropout layers, so only a wave's first client would get the same."""
@@ -63,11 +65,10 @@ class Reference:
     An engine begins each step where the module began it, so that rounding does not add up over the steps.
     """
 
-    def __init__(self, layout: Layout, samples: Callable[[int], Tensor], task: Task) -> None:
-        """`samples` gives so many training inputs."""
+    def __init__(self, layout: Layout, samples: Callable[[int], Fields]) -> None:
+        """`samples` gives so many training samples."""
         self.layout = layout
         self.samples = samples
-        self._task = task
         self.steps = lru_cache(maxsize=1)(self._take_steps)
         self.has_dropout = False
         self.is_random = False
@@ -77,44 +78,50 @@ class Reference:
         """A convolution's stride is longer than a side of its input."""
 
     def _take_steps(self, batch: StepShape) -> list[Step]:
-        inputs = self.samples(batch.steps * batch.size).unflatten(0, (batch.size, batch.steps))
+        samples = self.samples(batch.steps * batch.size)
         steps = []
-        failure = f"the model fails on a batch of shape {list(inputs[:, 0].shape)}"
+        failure = f"the model fails on a batch of shape {[batch.size, *samples['x'].shape[1:]]}"
         with usercode.user_errors(failure), undone(self.layout.module):
             for number in range(batch.steps):
                 self.layout.set_training(True)
                 if number:
                     nudge([slot.get() for slot in self.layout.slots["weights"]], number)
-                own = inputs[:, number].contiguous()
-                targets = self._task.made_up_targets(batch.size, number).to(inputs.device)
+                own = cloned(take(samples, slice(number, None, batch.steps)))
+                own = trial_batch(self.layout.forward.task, own, number)
                 start = self.layout.read()
-                result = self._step(own, targets)
-                steps.append(Step(start, own, targets, self._task, result, self.is_random))
+                result = self._step(own)
+                steps.append(Step(start, own, result, self.is_random))
         return steps
 
-    def _step(self, inputs: Tensor, targets: Tensor) -> Result:
+    def _step(self, fields: Fields) -> Result:
         layout = self.layout
+        forward = layout.forward
         dropout = NoDropout()
         strides = _Strides()
         weights = {slot.names[0]: slot.get() for slot in layout.slots["weights"]}
         with reseeded(0), dropout, strides:
             before = random_state(layout.device)
             with torch.enable_grad():
-                logits = layout.forward.logits(inputs.clone())
-                loss = self._task.loss(logits, targets).mean()
+                output = forward.output(fields)
+                loss = _mean(forward.task.loss(map_tensors(lambda rows: rows[0], output), fields))
                 grads = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+            logits = forward.compared(map_tensors(Tensor.detach, output), Batch.of(fields))[0]
             values = _by_name(layout, layout.read(), 0)
             layout.set_training(False)
             with torch.no_grad():
-                scores = layout.forward.logits(inputs.clone()).clone()
+                scores = forward.logits(fields)
             self.is_random |= random_state(layout.device) != before
         self.strides_past_input |= strides.past_input
         self.has_dropout |= dropout.skipped
         self.has_own_backward |= _has_own_backward(loss.grad_fn)
         dense = [None if grad is None else grad.to_dense() for grad in grads]
-        return Result(
-            logits.detach().clone(), loss.detach(), dict(zip(weights, dense, strict=True)), values, scores
-        )
+        return Result(logits, loss.detach(), dict(zip(weights, dense, strict=True)), values, scores)
+
+
+def _mean(loss: Tensor | Ratio) -> Tensor:
+    if isinstance(loss, Ratio) and not loss.items.any():
+        return loss.total.mean()
+    return loss.mean()
 
 
 class _Strides(TorchFunctionMode):
@@ -136,23 +143,25 @@ def repeat(
     """Take these steps on an engine, as the clients of one wave. Without a `mode`, dropout is left out."""
     layout = engine.layout
     rows = {kind: torch.cat([step.start[kind] for step in steps]) for kind in KINDS}
-    inputs = torch.stack([step.inputs for step in steps])
-    targets = torch.stack([step.targets for step in steps])
+    batch = Batch.of(*(step.fields for step in steps))
     grad = torch.empty_like(rows["weights"])
     into = [slot.view(grad) for slot in layout.slots["weights"]]
     with reseeded(0), mode or NoDropout():
         layout.set_training(True)
-        outcome = engine.gradient(layout.views(rows), Batch(inputs.clone(), targets), steps[0].task, into)
+        outcome = engine.gradient(layout.views(rows), batch.clone(), into)
+        logits = layout.forward.compared(outcome.output, batch)
         layout.set_training(False)
-        scores = engine.logits(layout.views(rows), inputs)
+        scores = layout.forward.compared(engine.output(layout.views(rows), batch.clone()), batch)
     results = []
-    for client, loss in enumerate(outcome.scores[:, 0] / targets.shape[1]):
+    for client, sums in enumerate(outcome.scores.tolist()):
+        means = mean_scores(dict(zip(layout.forward.score_names, sums, strict=True)), batch.width)
+        loss = outcome.scores.new_tensor(means["loss"] or 0)
         gradients = {
             slot.names[0]: None if slot.span in outcome.untouched else view[client]
             for slot, view in zip(layout.slots["weights"], into, strict=True)
         }
         values = _by_name(layout, rows, client)
-        results.append(Result(outcome.logits[client], loss, gradients, values, scores[client]))
+        results.append(Result(logits[client], loss, gradients, values, scores[client]))
     return results
 
 

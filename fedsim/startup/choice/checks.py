@@ -34,7 +34,7 @@ class Checks:
         self._facts = facts
         self._verdicts = verdicts
         self._is_bf16_forced = experiment.settings.engine.precision == "bf16"
-        self._reference = Reference(problem.layout, problem.feed.spread, problem.task)
+        self._reference = Reference(problem.layout, problem.feed.spread)
         batches = batches_to_try(experiment, problem, facts)
         self._batches = [batch for batch in batches if batch.steps > 1 or not quick]
 

@@ -105,7 +105,7 @@ class _Choice:
         if dataset.images:
             return None  # Pixels have no more bits than bf16.
         count = np.clip(_INPUTS_TO_ROUND // np.prod(dataset.input_shape), 16, 2048)
-        return why_blurred(self._problem.feed.spread(min(int(count), len(dataset.train))))
+        return why_blurred(self._problem.feed.spread(min(int(count), len(dataset.train)))["x"])
 
 
 def _require_tuned(why_not: str | None) -> None:

@@ -101,12 +101,12 @@ def _users_model(problem: Problem) -> str:
         trace.add(type(module))
         trace.add(module in layout.frozen_modules)
     samples = problem.feed.spread(3)
-    failure = f"the model fails on a batch of shape {list(samples.shape)}"
+    failure = f"the model fails on a batch of shape {list(samples['x'].shape)}"
     with usercode.user_errors(failure), undone(layout.module), reseeded(0), torch.enable_grad():
         for training in (False, True):
             layout.set_training(training)
             with trace:
-                logits = layout.forward.logits(samples.clone())
+                logits = layout.forward.logits(samples)
             trace.add(logits)
     return trace.hash.hexdigest()
 

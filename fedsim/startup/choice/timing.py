@@ -94,9 +94,7 @@ class Trials:
     def _shape(self, clients: int) -> WaveShape:
         plan = self.experiment.plan
         width = max(int(plan.batch.max()), self.facts.smallest_batch)
-        return WaveShape(
-            clients, min(int(plan.steps.max()), _MOST_STEPS), width, len(self.problem.task.scores)
-        )
+        return WaveShape(clients, min(int(plan.steps.max()), _MOST_STEPS), width, len(self.problem.scores))
 
     def _time_wave(self, engine: Engine, clients: int) -> float | None:
         problem = self.problem
@@ -110,9 +108,7 @@ class Trials:
         )
         optimizer = RowOptimizer(self.experiment.settings.optimizer)
         graphs = self.graphs.for_trial()
-        trainer = Trainer(
-            engine, problem.task, self.facts, optimizer, hooks, problem.feed, graphs, self.low_rank_slots
-        )
+        trainer = Trainer(engine, self.facts, optimizer, hooks, problem.feed, graphs, self.low_rank_slots)
 
         samples = np.random.default_rng(0).integers(
             len(problem.feed), size=(shape.steps, clients, shape.width)

@@ -10,7 +10,8 @@ from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.experiment.experiment import Experiment
 from fedsim.orders import Order, order_of
 from fedsim.startup.build import Problem
-from fedsim.tasks.task import Batch
+from fedsim.tasks.batch import Batch, take
+from fedsim.tasks.built_in import trial_batch
 from fedsim.util.seeding import reseeded
 from fedsim.util.tensors import Rows, cloned
 
@@ -77,16 +78,17 @@ def _moves(problem: Problem, rows: Rows, slots: list[int], bf16: bool = False) -
     grad = torch.zeros_like(before)
     grad_views = [slot.view(grad) for slot in layout.slots["weights"]]
     rates = before.new_full((_CLIENTS, 1), _RATE)
-    inputs = problem.feed.spread(_STEPS * _CLIENTS * _SAMPLES).unflatten(0, (_STEPS, _CLIENTS, _SAMPLES))
+    count = _CLIENTS * _SAMPLES
+    samples = problem.feed.spread(_STEPS * count)
     layers = LowRankLayers(views, slots, _STEPS, _SAMPLES, torch.bfloat16 if bf16 else layout.dtype)
     layers.begin(views)
     layout.set_training(True)
     for step in range(_STEPS):
-        targets = problem.task.made_up_targets(_CLIENTS * _SAMPLES, step).to(layout.device)
-        batch = Batch(inputs[step].clone(), targets.unflatten(0, (_CLIENTS, _SAMPLES)))
+        fields = trial_batch(problem.task, take(samples, slice(step * count, (step + 1) * count)), step)
+        batch = Batch({name: values.unflatten(0, (_CLIENTS, _SAMPLES)) for name, values in fields.items()})
         step_number = torch.tensor([step], device=layout.device)
         with layers.step(views, grad_views, 0, step_number, _SAMPLES, rates) as (model, into):
-            engine.gradient(model, batch, problem.task, into)
+            engine.gradient(model, batch, into)
         rows["weights"] -= _RATE * grad
     layers.finish(views)
     return rows["weights"] - before
