@@ -53,9 +53,11 @@ class Record:
     def headline(self) -> str:
         """The column that it is judged by: its goal on test data, or what a bare file has in its place."""
         goal = self.scoring.goal
-        if not self.folder and not {f"test_{goal}", f"personal_{goal}"} & self.metrics.keys():
-            return f"val_{goal}" if f"val_{goal}" in self.metrics else f"train_{goal}"
-        return f"test_{goal}"
+        if self.folder or f"personal_{goal}" in self.metrics:
+            return f"test_{goal}"
+        return next(
+            (name for name in (f"test_{goal}", f"val_{goal}", f"train_{goal}") if name in self.metrics), goal
+        )
 
     @property
     def is_scored(self) -> bool:
@@ -139,7 +141,7 @@ def _read_folder(path: Path) -> Record:
 def _read_file(path: Path) -> Record:
     metrics = read_metrics(path)
     record = Record(path, {}, "done", metrics, Scoring.from_columns(metrics).as_info())
-    for loss in (record.column("train_loss"), record.column("test_loss")):
+    for loss in map(record.column, ("loss", "train_loss", "test_loss")):
         if np.isinf(loss).any() or (np.isfinite(loss).any() and np.isnan(loss[-1])):
             record.status = "diverged"
     if record.status == "done" and not record.is_scored:

@@ -1,15 +1,14 @@
 """Reading a metrics file: fedsim's own, one that a spreadsheet saved, or an Overlap-Local-SGD log."""
 
-import csv
 import math
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from fedsim.errors import BadInput, require
 from fedsim.runs.log import COLUMNS, EXTRAS
+from fedsim.runs.scores import Score
 from fedsim.util.names import normalise_name
 
 Metrics = dict[str, np.ndarray]
@@ -21,104 +20,78 @@ PERSONAL_NAMES = {
     "val_loss": "personal_val_loss",
     "val_acc": "personal_val_acc",
 }
-"""Each score of the global model, and the column that has the same score of the clients' own models."""
+"""Each score of the global model in format 1, and the column for that score of the clients' own models."""
 CLIENT_FIGURES = ("client_acc", "client_acc_worst")
 
 _OWN = {normalise_name(name): name for name in COLUMNS + EXTRAS}
-_AUTHORS = {name: name for name in ("epoch", "itr", "bt(s)", "avg:loss", "avg:prec@1", "val")}
-_BLANKS = {"", "-", "na", "n/a", "#n/a", "null", "none"}
-# For each decimal mark, the start of a number whose thousands are set apart by some other mark.
-_GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'’\s]\d{{3}})+(?=\{mark}|$)")
-    for mark, other in (".,", ",.")
-}
+_AUTHORS = {"epoch", "itr", "bt(s)", "avg:loss", "avg:prec@1", "val"}
 
 
 class NotMetrics(BadInput):
     """The file is some other table."""
 
 
-def read_metrics(path: Path, growing: bool = False) -> Metrics:
-    """The columns that fedsim knows, in order of round. `growing` says that its run has not finished."""
+def read_metrics(path: Path, growing: bool = False, percent: bool = True) -> Metrics:
+    """The columns of numbers, in order of round.
+
+    `growing` says that its run has not finished, and `percent` that a `test_acc` runs from 0 to 100.
+    """
+    # Workers import this module, and need no pyarrow.
+    from fedsim.util.numbers import read_numbers
+    from fedsim.util.sheets import NoHeader, read_sheet
+
     try:
-        # Only titles and notes can hold anything but ASCII.
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = path.read_text(encoding="utf-8", errors="replace")
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    require("\0" not in text[:1000], f"{path} is not UTF-8 text; save it as CSV in UTF-8")
-    lines = text.split("\n")
+    if growing:
+        # A last line that has no end may be half written.
+        text = text[: text.rfind("\n") + 1] or ",".join(COLUMNS)
     try:
-        start, delimiter, header = _find_header(path, lines)
-        reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-        rows = dict((start + 1 + reader.line_num, row) for row in reader if "".join(row).strip())
-    except csv.Error as error:
-        raise BadInput(f"cannot read {path} as CSV: {error}") from error
-    # A last line that has no end may be half written.
-    if len(lines) in rows and (growing or len(rows[len(lines)]) < len(header)):
-        del rows[len(lines)]
-    is_own = not _AUTHORS.keys() <= {*header}
-    typed = next(csv.reader([lines[start]], delimiter=delimiter))
-    further = {name: cell for name, cell in zip(header, typed, strict=True) if "wall_s" in typed}
-    known = further | _OWN if is_own else _AUTHORS
-    for name in known:
-        require(header.count(name) < 2, f"{path} has two columns named {known[name]}; remove one")
-    for line, row in rows.items():
-        if len(row) != len(header):
-            require(
-                not "".join(row[len(header) :]).strip(),
-                f"{path}, line {line}: {len(row)} cells under {len(header)} headings; "
-                "with decimal commas, separate the cells by semicolons",
-            )
-            rows[line] = (row + [""] * len(header))[: len(header)]
-    cells = list(zip(*rows.values(), strict=True)) or [()] * len(header)
-    table = {known[name]: cells[index] for index, name in enumerate(header) if name in known}
-    columns = _numbers(path, list(rows), table)
-    return _in_order(path, columns if is_own else _from_authors(columns))
+        sheet = read_sheet(path, text.encode(), lambda header: _is_own(header) or _is_authors(header))
+    except NoHeader:
+        raise NotMetrics(
+            f"{path} has no header row that names round or epoch, and a score such as test_acc or loss"
+        ) from None
+
+    is_authors = _is_authors(sheet.header)
+    names = [heading.lower() if is_authors else _column_name(heading) for heading in sheet.header]
+    columns = {}
+    for index, (values, is_text) in read_numbers(sheet, range(len(names))).items():
+        name = names[index]
+        is_needed = name in _AUTHORS if is_authors else name in (*_OWN.values(), "loss")
+        is_note = is_text.any() and (np.isnan(values).all() or not Score.of(name).scope)
+        if not is_needed and (is_authors or is_note or not name):
+            continue
+        require(name not in columns, f"{path} has two columns named {name}; remove one")
+        if is_text.any():
+            row = int(is_text.argmax())
+            cell = sheet.columns[index][row].as_py()
+            raise BadInput(f"{sheet.place(row)}: {name} is {cell!r}; write a plain number, such as 1234.5")
+        columns[name] = values
+    metrics = _in_order(path, _from_authors(columns) if is_authors else columns)
+    if percent and "test_acc" in metrics:
+        _require_percent(path, metrics["test_acc"])
+    return metrics
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    for index, line in enumerate(lines[:50]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter), [])
-            header = [normalise_name("".join(cell.split())) for cell in cells]
-            if {"testacc", "testloss"} & {*header} and {"round", "epoch"} & {*header}:
-                return index, delimiter, header
-            if _AUTHORS.keys() <= {*header}:
-                return index, delimiter, header
-    raise NotMetrics(f"{path} has no header row that names test_acc, and round or epoch")
+def _column_name(heading: str) -> str:
+    """`Test AUC` is test_auc, but a metric of the user's own, such as test_mAP, keeps its letters."""
+    name = re.sub(r"[ -]+", "_", heading)
+    if normalise_name(name) in _OWN:
+        return _OWN[normalise_name(name)]
+    lowered = name.lower()
+    return lowered if lowered == "loss" or Score.of(name).scope != Score.of(lowered).scope else name
 
 
-def _numbers(path: Path, lines: list[int], table: dict[str, tuple[str, ...]]) -> Metrics:
-    """Read the whole file with one decimal mark: 1,234 alone could mean either."""
-    with suppress(ValueError):
-        return {name: np.array([float(cell or "nan") for cell in cells]) for name, cells in table.items()}
-    cells = [(line, name, cell) for name in table for line, cell in zip(lines, table[name], strict=True)]
-    point = [_number(cell, ".") for _, _, cell in cells]
-    comma = [_number(cell, ",") for _, _, cell in cells]
-    values = min(point, comma, key=lambda reading: reading.count(None))
-    if None in values:
-        line, name, cell = cells[values.index(None)]
-        raise BadInput(f"{path}, line {line}: {name} is {cell!r}; write a plain number, such as 1234.5")
-    if None not in point + comma:
-        for (line, name, cell), first, second in zip(cells, point, comma, strict=True):
-            require(
-                str(first) == str(second),
-                f"{path}, line {line}: {name} {cell} could be {first} or {second}; remove thousands marks",
-            )
-    return dict(zip(table, np.array(values).reshape(len(table), -1), strict=True))
+def _is_own(header: list[str]) -> bool:
+    names = {_column_name(heading) for heading in header}
+    is_scored = any(name == "loss" or name.startswith(("train_", "test_", "val_")) for name in names)
+    return is_scored and bool(names & {"round", "epoch"})
 
 
-def _number(cell: str, mark: str) -> float | None:
-    cell = cell.strip().removesuffix("%").strip().removeprefix("'").replace("−", "-")
-    if cell.lower() in _BLANKS:
-        return math.nan
-    whole = _GROUPED[mark].match(cell)
-    if whole:
-        cell = re.sub(r"[^\d-]", "", whole[0]) + cell[whole.end() :]
-    try:
-        return None if mark == "," and "." in cell else float(cell.replace(mark, "."))
-    except ValueError:
-        return None
+def _is_authors(header: list[str]) -> bool:
+    return {heading.lower() for heading in header} >= _AUTHORS
 
 
 def _from_authors(log: Metrics) -> Metrics:
@@ -144,10 +117,12 @@ def _in_order(path: Path, columns: Metrics) -> Metrics:
     repeated = columns[key][1:][np.diff(columns[key]) == 0]
     if len(repeated):
         raise BadInput(f"{path} has {key} {repeated[0]:g} twice; keep one run in each file")
-    accuracy = columns.get("test_acc", np.empty(0))
+    return columns
+
+
+def _require_percent(path: Path, accuracy: np.ndarray) -> None:
     impossible = accuracy[(accuracy < 0) | (accuracy > 100)]
     if len(impossible):
         raise BadInput(
             f"{path} has the test accuracy {impossible[0]:g}, which is no percentage; check its decimal marks"
         )
-    return columns

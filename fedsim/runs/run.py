@@ -70,7 +70,9 @@ class Run:
         if not path.exists():
             return {key: np.empty(0) for key in COLUMNS}
         info = self.info
-        metrics = read_metrics(path, growing=info.get("status") != "done")
+        metrics = read_metrics(
+            path, growing=info.get("status") != "done", percent="acc" in Scoring.from_info(info).percent
+        )
         if info["format"] == 1:
             return format1.corrected(metrics, self.path, self.config)
         return metrics

@@ -6,9 +6,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 Direction = Literal["higher", "lower"]
 
+# In the order in which they would be a goal.
 _KNOWN: dict[str, Direction] = {
-    **dict.fromkeys(("acc", "balanced_acc", "f1", "auc", "r2", "miou"), "higher"),
-    **dict.fromkeys(("loss", "rmse", "mae", "perplexity"), "lower"),
+    **dict.fromkeys(("acc", "balanced_acc", "auc", "f1", "miou"), "higher"),
+    **dict.fromkeys(("rmse", "mae", "perplexity", "loss"), "lower"),
+    "r2": "higher",
 }
 _PERCENT = ("acc", "balanced_acc")
 _WORDS = {
@@ -90,14 +92,12 @@ class Scoring:
 
     @classmethod
     def from_columns(cls, columns: Iterable[str]) -> Self:
-        """For a file that has only its header to go by: accuracy, else its first metric, else the loss."""
+        """For a file that has only its header to go by. Test scores come first, and accuracy among them."""
         scores = [Score.of(column) for column in columns]
-        for scopes in (("test", "personal"), ("val", "train")):
+        for scopes in (("test", "personal"), ("val",), ("train",)):
             names = [name for scope, name in scores if scope in scopes]
-            if "acc" in names:
-                return cls("acc")
             if names:
-                return cls(next((name for name in names if name != "loss"), "loss"))
+                return cls(next((name for name in _KNOWN if name in names), names[0]))
         return cls("loss")
 
     def as_info(self) -> dict[str, Any]:

@@ -31,12 +31,11 @@ def read(tmp_path, content, **options):
     [
         CLEAN,
         CLEAN.rstrip(),
-        CLEAN + "3,6",
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
         ("Résultats;;\n\n" + CLEAN.replace("\n", "\n,,,\n\n")).encode("cp1252"),
-        "sep=;\nROUND; Test Acc ;Bytes-Up;Drift;note\n2;55,125%;2.500.000;1,0E-03;late\n1;40,5%;1.000;N/A\n",
+        "sep=;\nROUND; Test Acc ;Bytes-Up;Drift;note\n2;55,125%;2.500.000;1,0E-03;late\n1;40,5%;1.000;N/A;\n",
         '"round","test_acc","bytes_up","drift"\n"1","40.5","1,000",""\n"2","55.125","2,500,000","0.001"\n',
     ],
 )
@@ -64,6 +63,7 @@ def test_a_half_written_number_is_not_read(tmp_path):
         ("round;test_acc;bytes_up\n1;40;1,234\n", "could be 1234.0 or 1.234"),
         ("round;test_acc\n1;40,5\n2;50.5\n", "write a plain number"),
         (CLEAN + "2,60,1,1\n", "round 2 twice"),
+        (CLEAN + "3,6", "line 4: 2 cells under 4 headings"),
         ("round,test_acc,Test_Acc\n1,2,3\n", "two columns"),
         ("round,test_acc\n1,4050\n", "no percentage"),
     ],
