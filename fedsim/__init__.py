@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, head, is_norm
+from fedsim.cohort import Candidates, Inbox
 from fedsim.errors import BadInput, RunFailed
 from fedsim.tasks.task import Ratio, Task
 
@@ -14,7 +15,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Algorithm",
     "BadInput",
+    "Candidates",
     "Clients",
+    "Inbox",
     "Message",
     "Ratio",
     "Run",

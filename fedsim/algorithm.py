@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, get_type_hints
 
+from fedsim.cohort import Candidates, Inbox
 from fedsim.errors import BadInput
 from fedsim.local import LocalBatch, LocalData
 
@@ -261,9 +262,21 @@ class Algorithm:
         """Return what each client uploads, a row each. Send differences: they compress and clip well."""
         return {"delta": clients.x - server.x}
 
+    def aggregate(self, server: Server, inbox: Inbox) -> Message:
+        """Make what `update` gets out of all of a round's messages. It may change `server.state`."""
+        return inbox.mean()
+
     def update(self, server: Server, mean: Message) -> None:
         """Advance the server, given the mean of each message over the cohort."""
         server.x += mean["delta"]
+
+    def select(self, server: Server, candidates: Candidates) -> Tensor:
+        """The ids of this round's cohort, at most `candidates.count`. Else they are drawn evenly."""
+        return candidates.samples.new_ones(candidates.samples.shape).double().multinomial(candidates.count)
+
+    def global_model(self, server: Server) -> Tensor:
+        """[P] the weights that are scored and saved, where those are not the ones that clients get."""
+        return server.x
 
     def lockstep(self, server: Server) -> bool:
         """Whether this round averages gradients at every step, in place of `send` and `update`."""

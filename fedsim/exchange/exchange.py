@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from fedsim.algorithm import Message
+from fedsim.exchange.aggregation import AggregateHook, Aggregation
 from fedsim.exchange.collectives import Group
 from fedsim.exchange.held import HeldMessages
 from fedsim.exchange.sums import Sum
 from fedsim.exchange.uplink import Uplink, When
 from fedsim.state.wave import Wave
+from fedsim.util import usercode
 from fedsim.util.seeding import secret_stream
 from fedsim.util.tensors import upload
 
@@ -34,7 +36,9 @@ class Exchange:
     It owns the buffer that is summed. Local steps never touch that, so a sum may run behind them.
     """
 
-    def __init__(self, reducer: Reducer, uplink: Uplink, noise: float, secret: str) -> None:
+    def __init__(
+        self, reducer: Reducer, uplink: Uplink, noise: float, secret: str, hook: AggregateHook | None = None
+    ) -> None:
         """`noise` is the standard deviation of the privacy noise on the mean, and `secret` its seed."""
         self.uplink = uplink
         self.layout = uplink.layout
@@ -44,7 +48,12 @@ class Exchange:
         self._secret = secret
         self.started = When(0)
         """When the latest sum was started."""
-        self._held = HeldMessages(uplink.settings.aggregate, reducer.group, reducer.like, reducer.exact)
+        self._aggregation = Aggregation(uplink, reducer.group, hook)
+        self._held = None
+        if uplink.holds_messages:
+            # Where the columns are cut changes the rounding of distances, so an exact run does not cut them.
+            whole = reducer.exact or usercode.is_reference(uplink.settings.aggregate)
+            self._held = HeldMessages(self.layout, reducer.group, reducer.like, whole)
         self._running = False
         self._aggregate: Tensor | None = None
 
@@ -56,21 +65,24 @@ class Exchange:
         parts = wave.views.parts
         shares = wave.rows.table.shares[: len(wave)]
         entries = self.uplink.transmit(message, wave.ids, parts, when)
-        if self.uplink.settings.robust:
-            self._held.add(wave.ids, wave.shares, list(entries.values()))
-        else:
-            for name, rows in entries.items():
-                self.sum.add(rows, shares, self.layout.spans[name].start)
-        changes = self.layout.statistics_changes(parts, self.reducer.like.dtype)
+        pieces = {self.layout.spans[name].start: rows for name, rows in entries.items()}
+        changes = self.uplink.transmit_statistics(wave.ids, parts, when)
         if changes is not None:
-            self.sum.add(changes, shares, self.layout.entries_length)
+            pieces[self.layout.entries_length] = changes
+        if self._held:
+            self._held.add(wave.ids, wave.shares, list(pieces.values()))
+        else:
+            for start, rows in pieces.items():
+                self.sum.add(rows, shares, start)
 
     def start(self, when: When) -> None:
         """Begin the sum over the workers."""
         self.started = when
         like = self.reducer.like
-        if self.uplink.settings.robust:
-            self._held.combine_into(self.sum, self.layout.entries_length)
+        inbox = self._held.deliver() if self._held else None
+        if inbox:
+            for start, values in self._aggregation.pieces(inbox, when):
+                self.sum.add(values[None], like.new_ones(1, dtype=torch.float64), start)
         if self._noise and self.reducer.group.rank == 0:
             # Not torch's generator: on a CPU it keeps 32 bits of a seed, few enough to try them all.
             random = secret_stream(self._secret, "noise", *when)
@@ -91,6 +103,8 @@ class Exchange:
         """As `wait`, and the exchange is then free for the next one."""
         aggregate = self.wait()
         self._aggregate = None
+        if aggregate is not None and self.uplink.settings.clips_around_center:
+            self.uplink.center.copy_(aggregate[: self.layout.entries_length])
         return aggregate
 
     def restore(self, aggregate: Tensor, started: When) -> None:

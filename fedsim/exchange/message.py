@@ -25,7 +25,11 @@ class MessageLayout:
             self.spans[name] = slice(self.entries_length, self.entries_length + shape.numel())
             self.entries_length += shape.numel()
         self._statistics = statistics
-        self.length = self.entries_length + sum(row.numel() for row in statistics.values())
+        self.statistics_spans: dict[str, slice] = {}
+        self.length = self.entries_length
+        for kind, row in statistics.items():
+            self.statistics_spans[kind] = slice(self.length, self.length + row.numel())
+            self.length += row.numel()
 
     def statistics_changes(self, clients: Rows, dtype: torch.dtype) -> Tensor | None:
         """[n, m] how far these clients' statistics are from the server's. None if none travel."""

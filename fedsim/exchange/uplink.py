@@ -11,12 +11,12 @@ from torch import Tensor
 
 from fedsim.algorithm import Message
 from fedsim.errors import require
-from fedsim.exchange import compress
+from fedsim.exchange import compress, faults
 from fedsim.exchange.message import MessageLayout
 from fedsim.settings.stages import StageSettings
 from fedsim.state.layout import Layout
-from fedsim.util.seeding import derive, stream
-from fedsim.util.tensors import Rows, upload
+from fedsim.util.seeding import derive
+from fedsim.util.tensors import Rows
 
 
 class When(NamedTuple):
@@ -24,11 +24,6 @@ class When(NamedTuple):
 
     round_index: int
     step: int = 0
-
-
-def faulty_clients(settings: StageSettings, clients: int, seed: int) -> np.ndarray:
-    """Whether each client misbehaves."""
-    return stream(seed, "faulty").permutation(clients) < settings.faulty_among(clients)
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,10 @@ class Uplink:
     model: Layout
     clients: int
     seed: int
+    cohort: int | None = None
+    """How many clients a round has, where that is not all."""
+    is_inspected: bool = False
+    """The algorithm looks at each message, in `aggregate`."""
 
     @cached_property
     def nbytes(self) -> int:
@@ -52,7 +51,12 @@ class Uplink:
     @property
     def summable(self) -> bool:
         """Whether messages can be added up in transit, as a ring all-reduce needs."""
-        return not self.settings.robust and self.settings.compress in (None, "bf16")
+        return not (self.settings.robust or self.is_inspected) and self.settings.compress in (None, "bf16")
+
+    @property
+    def holds_messages(self) -> bool:
+        """Whether a round's messages are all needed at once, so that they cannot join a running sum."""
+        return self.settings.robust or self.settings.colluding or self.is_inspected
 
     @cached_property
     def state(self) -> Rows:
@@ -67,7 +71,17 @@ class Uplink:
         return {key: row.to(self.model.device, self.model.dtype) for key, row in state.items()}
 
     @cached_property
-    def _vectors(self) -> list[str]:
+    def center(self) -> Tensor:
+        """The latest aggregate, around which `--aggregate clip` clips the next messages."""
+        return torch.zeros(self.layout.entries_length, dtype=self.model.dtype, device=self.model.device)
+
+    @property
+    def server_state(self) -> Rows:
+        """What the server carries from one aggregate to the next."""
+        return {f"{self.name}/center": self.center} if self.settings.clips_around_center else {}
+
+    @cached_property
+    def vectors(self) -> list[str]:
         """A single number, such as FedNova's reach, is bookkeeping: never compressed and never faked."""
         return [entry for entry, shape in self.layout.shapes.items() if shape.numel() > 1]
 
@@ -80,15 +94,12 @@ class Uplink:
         slots = [slot for slot in self.model.slots["weights"] if slot.span.stop <= shared]
         return {
             entry: compress.choose(method, self.layout.shapes[entry], slots, self.settings.error_feedback)
-            for entry in self._vectors
+            for entry in self.vectors
         }
 
     @cached_property
-    def _is_faulty(self) -> np.ndarray:
-        """Whether each client corrupts its messages. One with wrong labels sends what it has learnt."""
-        if self.settings.fault == "labels":
-            return np.zeros(self.clients, bool)
-        return faulty_clients(self.settings, self.clients, self.seed)
+    def is_faulty(self) -> np.ndarray:
+        return faults.faulty_clients(self.settings, self.clients, self.seed)
 
     def transmit(self, message: Message, clients: np.ndarray, rows: Rows, when: When) -> Message:
         """What arrives, each entry as [n, length]. `rows` holds these clients' `state`."""
@@ -98,28 +109,36 @@ class Uplink:
             f"`send` must return the same names and shapes each time, not {found}",
         )
         flat = {entry: message[entry].reshape(len(clients), -1) for entry in self.layout.shapes}
-        for entry in self._vectors:
-            if self.settings.faulty and self._is_faulty[clients].any():
-                seeds = self._seeds(f"fault {entry}", clients, when)
-                flat[entry] = self._corrupt(flat[entry], clients, seeds)
+        for entry in self.vectors:
+            flat[entry] = self._corrupt(entry, flat[entry], clients, when)
             if entry in self._compressors:
                 flat[entry] = self._compress(entry, flat[entry], rows, self._seeds(entry, clients, when))
         return flat if self.settings.dp_clip is None else _clipped(flat, self.settings.dp_clip)
 
+    def transmit_statistics(self, clients: np.ndarray, rows: Rows, when: When) -> Tensor | None:
+        """[n, m] the changes of the model's statistics, as they arrive. Faulty clients lie about them too."""
+        changes = self.layout.statistics_changes(rows, self.model.dtype)
+        span = self.layout.statistics_spans.get("buffers")
+        if changes is not None and span and self.settings.faulty:
+            buffers = changes[:, : span.stop - span.start]
+            buffers.copy_(self._corrupt("statistics", buffers, clients, when))
+        return changes
+
     def _seeds(self, purpose: str, clients: np.ndarray, when: When) -> Iterator[int]:
         return (derive(self.seed, f"uplink {purpose}", *when, client) for client in clients.tolist())
 
-    def _corrupt(self, values: Tensor, clients: np.ndarray, seeds: Iterator[int]) -> Tensor:
-        faulty = self._is_faulty[clients]
-        scale = self.settings.fault_scale
-        if self.settings.fault == "signs":
-            return values * upload(np.where(faulty, -scale, 1)[:, None], values.device, values.dtype)
-        values = values.clone()
-        for row, is_faulty, seed in zip(values, faulty, seeds, strict=True):
-            if is_faulty:
-                size = row.norm() * scale / len(row) ** 0.5
-                row.normal_(generator=torch.Generator(row.device).manual_seed(seed)).mul_(size)
-        return values
+    def _corrupt(self, entry: str, values: Tensor, clients: np.ndarray, when: When) -> Tensor:
+        """Wrong labels corrupt the training instead, and colluding clients wait for the others."""
+        settings = self.settings
+        if not settings.faulty or settings.fault not in ("signs", "noise"):
+            return values
+        faulty = self.is_faulty[clients]
+        if not faulty.any():
+            return values
+        scale = settings.scale_of_fault(self.cohort or self.clients)
+        if settings.fault == "signs":
+            return faults.flip_signs(values, faulty, scale)
+        return faults.replace_with_noise(values, faulty, scale, self._seeds(f"fault {entry}", clients, when))
 
     def _compress(self, entry: str, values: Tensor, rows: Rows, seeds: Iterator[int]) -> Tensor:
         residual = rows.get(f"{self.name}/residual/{entry}")

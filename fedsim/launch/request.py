@@ -69,9 +69,7 @@ class Request:
         """A run that goes on under changed code gets a digest that neither version has."""
         now = self.settings.code.digests
         # The same samples may come from a function at one time, and from a file at another.
-        keys = (
-            ["algo", "model", "dataset"] if "dataset" in recorded and "dataset" in now else ["algo", "model"]
-        )
+        keys = [key for key in now | recorded if key != "dataset" or (key in now and key in recorded)]
         code = dict(recorded)
         for key in keys:
             versions = recorded.get(key, _NOT_THE_USERS).split(_THEN)

@@ -94,6 +94,7 @@ class RunSettings:
         """These settings, bound to the user's code as it is now."""
         algo = self.algo if usercode.is_reference(self.algo) else type(self.algorithm)
         specs = {"algo": algo, "model": self.model.model, "dataset": self.data.dataset}
+        specs["aggregate"] = self.stages.aggregate
         return replace(self, code=read_code(specs))
 
     def flat(self) -> Values:

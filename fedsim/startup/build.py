@@ -16,6 +16,7 @@ from fedsim.exchange.message import MessageLayout
 from fedsim.exchange.uplink import Uplink
 from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
+from fedsim.needs import Needs
 from fedsim.orders import order_of
 from fedsim.state.layout import Layout
 from fedsim.state.received import read_by_clients, takes_rows
@@ -111,7 +112,12 @@ def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
         server = ServerState(layout, algorithm, clients, seed, averages_statistics)
 
     def uplink_for(name: str, shapes: dict[str, torch.Size]) -> Uplink:
-        return Uplink(name, MessageLayout(shapes, server.statistics), settings.stages, layout, clients, seed)
+        message = MessageLayout(shapes, server.statistics)
+        cohort = experiment.plan.cohort_size
+        is_inspected = "aggregate" in Needs.of(algorithm).hooks
+        made = Uplink(name, message, settings.stages, layout, clients, seed, cohort, is_inspected)
+        server.stages |= made.server_state
+        return made
 
     uplink = uplink_for("round", server.hook_facts.shapes)
     gradient_uplink = None

@@ -128,12 +128,12 @@ class Footprint:
         plan = self.experiment.plan
         workers = len(placement.devices)
         wave = self.wave(workers, None) if self.experiment.settings.engine.wave else 1
-        robust = self.experiment.settings.stages.robust
-        messages = 2 * plan.cohort_size * self.state.uplink.layout.length * 4 if robust else 0
+        are_held = self.state.uplink.holds_messages
+        messages = 2 * plan.cohort_size * self.state.uplink.layout.length * 4 if are_held else 0
         on_device = {
             "training; lower --batch-size, --wave or --workers": workers * wave * self.client,
             "copies of the model; lower --workers": workers * 4 * self._weights,
-            "messages that --aggregate compares; lower --cohort": messages,
+            "messages that the server compares; lower --cohort": messages,
         }
         # A checkpoint brings every worker's clients to the first.
         remedy = "state that clients keep; lower --clients, or keep less (momentum, controls, error feedback)"

@@ -23,7 +23,7 @@ def make_graphs(
     facts = state.server.hook_facts
     eager = {hook for hook in ("send", "update") if not facts.is_steady(hook)}
     stages = settings.stages
-    if stages.robust or stages.compress or stages.faulty:
+    if state.uplink.holds_messages or stages.compress or stages.faulty:
         # These depend on who the clients are, or draw from a seed for each.
         eager.add("send")
     if _keeps_python_state(state.server.hooks):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedsim.algorithm import Algorithm, Clients, Message, Server
+from fedsim.cohort import Candidates, Inbox
 from fedsim.errors import require
 from fedsim.util.seeding import derive, reseeded
 
@@ -105,6 +106,27 @@ class Hooks:
         self._edit("update", server, mean)
         held.restore(f"{self._name}.update")
 
+    def aggregate(self, inbox: Inbox) -> Message:
+        server = _WatchedServer(self.server, set())
+        held = _Held(server, "x")
+        with self.same_draws("aggregate"):
+            message = self.algorithm.aggregate(server, inbox)
+        held.restore(f"{self._name}.aggregate")
+        return message
+
+    def select(self, candidates: Candidates) -> Tensor:
+        with self._read_only_server(set()) as server, self.same_draws("select"):
+            return self.algorithm.select(server, candidates)
+
+    def global_model(self) -> Tensor:
+        with self._read_only_server(set()) as server, self.same_draws("global_model"):
+            weights = self.algorithm.global_model(server)
+        require(
+            isinstance(weights, Tensor) and weights.shape == self.server.x.shape,
+            f"{self._name}.global_model must return a tensor with the shape of server.x",
+        )
+        return weights
+
     def rehearse(self) -> HookFacts:
         """Run each hook once on copies, for two clients, and refuse what would go silently wrong."""
         real = self.server
@@ -154,8 +176,8 @@ class Hooks:
         yield server
         require(
             _versions(server.x, state.data) == before,
-            f"{self._name} changes the server in `correct`, `send` or `lockstep`; "
-            "only `init` and `update` may",
+            f"{self._name} changes the server in a hook that may only read it; "
+            "only `init`, `aggregate` and `update` may",
         )
 
     def _edit(self, hook: str, *arguments: object) -> None:

@@ -38,6 +38,8 @@ class ServerState:
         """Those of the shared columns that travel beside each message, and move by their mean change."""
         self.optimizer: Rows = {}
         """The one optimizer state of clients in lockstep."""
+        self.stages: Rows = {}
+        """What an aggregation rule carries from one round to the next."""
         self._algorithm = algorithm
         self._clients = clients
         self._seed = seed
@@ -58,4 +60,4 @@ class ServerState:
         """All that a round may change, under the names that a message to the user gives."""
         model = {f"global model's {kind}": row for kind, row in self.model.items()}
         state = {f"server.state[{name!r}]": value for name, value in self.hooks.server.state.items()}
-        return model | state | self.optimizer
+        return model | state | self.optimizer | self.stages

@@ -12,7 +12,8 @@ from fedsim.engine.trainer import Trainer
 from fedsim.errors import require
 from fedsim.evaluation.evaluator import Evaluator
 from fedsim.exchange.exchange import Exchange, Reducer
-from fedsim.exchange.uplink import Uplink, faulty_clients
+from fedsim.exchange.faults import faulty_clients
+from fedsim.exchange.uplink import Uplink
 from fedsim.experiment.batches import Batches
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import assign_workers, count_waves
@@ -94,7 +95,8 @@ def assemble(
     secret = earlier.get("secret") or group.all_gather(new_secret(settings.stages))[0]
 
     def exchange_for(uplink: Uplink) -> Exchange:
-        return Exchange(reducer, uplink, _noise_on_the_mean(spec), secret)
+        hook = server.hooks.aggregate if uplink.is_inspected else None
+        return Exchange(reducer, uplink, _noise_on_the_mean(spec), secret, hook)
 
     plan = experiment.plan
     order = order_of(server.hooks.algorithm)

@@ -158,4 +158,5 @@ class Federation:
 
     def _server_state(self) -> dict[str, Rows]:
         server = self.server
-        return {"model": server.model, "server": server.hooks.server.state, "optimizer": server.optimizer}
+        state = {"model": server.model, "server": server.hooks.server.state, "optimizer": server.optimizer}
+        return state | {"stages": server.stages} if server.stages else state

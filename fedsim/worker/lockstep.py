@@ -57,7 +57,7 @@ class LockstepWorker:
         self._rates = plan.rates(round_index, np.array([steps]))
         waves = self._clients.waves(cohort)
         self._draws = {int(wave.ids[0]): self._clients.draws(wave, round_index) for wave in waves}
-        shared = self._server.model | self._server.optimizer
+        shared = self._server.model | self._server.optimizer | self._server.stages
         before = cloned(shared) if steps > 1 and self._control.interruptible else {}
         try:
             Lockstep.play(self)
