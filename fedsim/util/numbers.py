@@ -11,9 +11,7 @@ import pyarrow.compute as pc
 from fedsim.errors import BadInput
 from fedsim.util.sheets import Sheet, to_numpy
 
-GAP = r"(?i)^(|[-–—.?]|na|n/a|#n/a|<na>|nan|null|none)$"
-"""What people and programs write where a value is missing."""
-
+_GAP = r"(?i)^(|[-–—.?]|na|n/a|#n/a|<na>|nan|null|none)$"
 _DECORATION = r"^'|\s*[%$€£¥]\s*"
 _SPACES = r"'’\s\x{a0}\x{202f}"
 _THOUSANDS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
@@ -55,7 +53,7 @@ def parse(cells: pa.ChunkedArray, mark: str) -> Numbers:
         with suppress(pa.ArrowInvalid):
             plain = pc.replace_substring_regex(cells, "^$", "nan") if _has_empty(cells) else cells
             return Numbers(to_numpy(pc.cast(plain, pa.float64())), np.zeros(len(cells), bool))
-    is_gap = pc.match_substring_regex(cells, GAP).to_numpy()
+    gaps = is_gap(cells)
     cells = pc.replace_substring(pc.replace_substring_regex(cells, _DECORATION, ""), "−", "-")
     whole = rf"\d+|[1-9]\d{{0,2}}({_THOUSANDS[mark]}\d{{3}})+"
     number = rf"(?i)^[+-]?((({whole})(\{mark}\d*)?|\{mark}\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -63,7 +61,12 @@ def parse(cells: pa.ChunkedArray, mark: str) -> Numbers:
     plain = pc.replace_substring_regex(cells.filter(is_number), _THOUSANDS[mark], "")
     values = np.full(len(cells), np.nan)
     values[is_number] = to_numpy(pc.cast(pc.replace_substring(plain, mark, "."), pa.float64()))
-    return Numbers(values, ~is_number & ~is_gap)
+    return Numbers(values, ~is_number & ~gaps)
+
+
+def is_gap(cells: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Which cells hold what people and programs write for a missing value."""
+    return pc.match_substring_regex(cells, _GAP).to_numpy(zero_copy_only=False)
 
 
 def _has_empty(cells: pa.ChunkedArray) -> bool:

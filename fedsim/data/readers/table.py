@@ -1,0 +1,165 @@
+"""A table as a data set: which columns are the labels, the clients and the inputs, and which rows test."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.data.pieces import Lazy, Rows
+from fedsim.data.readers import table_inputs, table_labels
+from fedsim.data.readers.arrays import Arrays, Samples, note
+from fedsim.data.readers.table_files import Table, from_frame, open_table
+from fedsim.data.readers.table_inputs import Column, LeftOut, Number
+from fedsim.data.readers.tidy import test_rows_of, tidy
+from fedsim.data.settings import DataSettings
+from fedsim.errors import BadInput, require
+
+MOST_INPUTS = 10**9
+"""Rows times inputs, with an input for each level of a category."""
+
+_MOST_NAMED = 8
+
+
+def read(path: Path, settings: DataSettings) -> Arrays:
+    named = settings.label or settings.text_column
+    if not named:
+        raise BadInput(f"{path} is a table; say which column to predict with --label COLUMN")
+    paths = [path, Path(settings.test_file)] if settings.test_file else [path]
+    require(len(paths) == 1 or paths[0].resolve() != paths[1].resolve(), "--test-file is the training file")
+    return _prepare([open_table(each, named) for each in paths], settings)
+
+
+def from_frames(train: Any, test: Any | None, settings: DataSettings) -> Arrays:
+    """From pyarrow tables or pandas frames."""
+    require(settings.label or settings.text_column, "say which column to predict with --label COLUMN")
+    tables = [from_frame(train, "the training set")]
+    if test is not None:
+        tables.append(from_frame(test, "the test set"))
+    return _prepare(tables, settings)
+
+
+def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
+    """`tables` has the training file and any test file. Rows are counted through both."""
+    first = tables[0]
+    labels = _listed(first, settings.label)
+    client = [first.find(settings.client_column)] if settings.client_column else []
+    text = [first.find(settings.text_column)] if settings.text_column else []
+    roles = [*labels, *client, *text, *_listed(first, settings.ignore_columns)]
+    for index in roles:
+        require(roles.count(index) == 1, f"the column {first.header[index]} is named twice; give it one role")
+    # Columns without a heading are a saved index, or a spreadsheet's margin.
+    others = [index for index, name in enumerate(first.header) if name and index not in roles]
+    columns = _columns(tables, labels if text else labels + others)
+
+    targets, task = table_labels.read_targets(columns[: len(labels)], settings.targets)
+    owners = table_labels.read_clients(tables, first.header[client[0]]) if client else None
+    count = sum(map(len, tables))
+    if len(tables) > 1:
+        rows = (np.arange(len(first)), np.arange(len(first), count))
+    else:
+        rows = test_rows_of(np.zeros(count, np.int64) if targets is None else targets, owners)
+
+    def split(inputs: Rows) -> list[Samples]:
+        return [
+            Samples(
+                Lazy(each, inputs.__getitem__),
+                None if targets is None else targets[each],
+                # A test file need not name its clients.
+                None if owners is None or each[-1] >= len(owners) else owners[each],
+            )
+            for each in rows
+        ]
+
+    names = [first.header[index] for index in labels]
+    if text:
+        from fedsim.data.readers.texts import tidy_texts
+
+        name = first.header[text[0]]
+        texts = np.concatenate([table.text(table.find(name)).to_numpy() for table in tables])
+        with _naming(first, names):
+            arrays = tidy_texts(
+                *split(texts), settings if task is None else replace(settings, task=settings.task or task)
+            )
+        described: dict[str, Any] = {"text_column": name}
+    else:
+        inputs, numbers, described = _inputs(columns[len(labels) :], rows[0], first.source)
+        with _naming(first, names):
+            arrays = tidy(*split(inputs), task=task, numbers=numbers)
+    return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
+
+
+def _listed(table: Table, names: str | None) -> list[int]:
+    """The columns in a list with commas. A heading may have a comma of its own."""
+    if not names:
+        return []
+    return [table.find(name.strip()) for name in ([names] if table.has(names) else names.split(","))]
+
+
+def _columns(tables: list[Table], indices: list[int]) -> list[Column]:
+    """These columns of the first table, each joined with its namesake in the second."""
+    names = [tables[0].header[index] for index in indices]
+    places = [[table.find(name) for name in names] for table in tables]
+    numbers = [table.numbers(found) for table, found in zip(tables, places, strict=True)]
+    return [
+        Column.join(
+            list(zip(tables, found, strict=True)),
+            [each[index] for each, index in zip(numbers, found, strict=True)],
+        )
+        for found in zip(*places, strict=True)
+    ]
+
+
+def _inputs(
+    columns: list[Column], train: np.ndarray, source: str
+) -> tuple[Lazy, tuple[int, ...], dict[str, Any]]:
+    """The inputs of all rows, which of them are to be standardised, and how they were made."""
+    encoded = [table_inputs.encode(column, train) for column in columns]
+    features = [each for each in encoded if not isinstance(each, LeftOut)]
+    unused = [f"{each.name} ({each.reason})" for each in encoded if isinstance(each, LeftOut)]
+    left_out = ", ".join(unused[:_MOST_NAMED])
+    if len(unused) > _MOST_NAMED:
+        left_out += f" and {len(unused) - _MOST_NAMED:,} more"
+    advice = f", since these are left out: {left_out}. For text, give --text-column" if unused else ""
+    require(features, f"{source} has no column to learn from{advice}")
+    if unused:
+        note(f"Note: these columns are not used as inputs: {left_out}.")
+
+    count = len(columns[0].values)
+    starts = np.cumsum([0, *(each.width for each in features)]).tolist()
+    require(
+        count * starts[-1] <= MOST_INPUTS,
+        f"{source} makes {starts[-1]:,} inputs for each of {count:,} rows, and the limit is {MOST_INPUTS:,} "
+        "in all; leave some columns out with --ignore-columns",
+    )
+
+    def build(rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([each.inputs(rows) for each in features], axis=1, dtype=np.float64)
+
+    numbers = tuple(start for start, each in zip(starts, features, strict=False) if isinstance(each, Number))
+    return Lazy(np.arange(count), build), numbers, {"columns": [each.describe() for each in features]}
+
+
+def _with_names(arrays: Arrays, labels: list[str]) -> Arrays:
+    """Call the outputs by their columns, where each has one."""
+    if not labels:
+        return arrays
+    arrays = replace(arrays, preprocessing=arrays.preprocessing | {"label_columns": labels})
+    if arrays.task == "multilabel":
+        groups = [*labels, *(arrays.group_names or [])[len(labels) :]]
+        return replace(arrays, class_names=labels, group_names=groups)
+    if arrays.task == "classification" and len(labels) > 1:
+        return replace(arrays, class_names=[labels[int(name)] for name in arrays.class_names])
+    return arrays
+
+
+@contextmanager
+def _naming(table: Table, labels: list[str]) -> Iterator[None]:
+    """The checks that all sources share know the labels only as y_train and y_test."""
+    try:
+        yield
+    except BadInput as error:
+        label = f", --label {','.join(labels)}" if labels else ""
+        raise BadInput(f"{table.source}{label}: {error}") from error

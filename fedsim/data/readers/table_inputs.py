@@ -1,0 +1,185 @@
+"""Turning a table's columns into a model's inputs. Only training rows decide the categories."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedsim.data.readers.table_files import Table
+from fedsim.errors import BadInput
+from fedsim.util.numbers import Numbers, is_gap
+
+MOST_CATEGORIES = 100
+FEW = 20
+"""So few different values are categories, whatever they look like."""
+MOSTLY = 0.9
+"""The share of a column's cells that decides what it holds."""
+
+_ID_NAME = re.compile(r"(?i:^(index|unnamed: ?\d+|__index_level_\d+__)?$|(^|[\W_])(id|uuid)$)|[a-z](Id|ID)$")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAYS = (
+    r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}",
+    rf"\d\d?\w*[-/. ]+{_MONTH}[-/., ]+\d{{2,4}}",
+    rf"{_MONTH}[. ]+\d\d?\w*,? \d{{4}}",
+)
+_DATE = rf"(?i)^([a-z]+,? )?({'|'.join(_DAYS)})([T ,]+\d\d?:\d\d.*)?$"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column, through the rows of the training file and then those of any test file."""
+
+    name: str
+    parts: list[tuple[Table, int]]
+    values: np.ndarray
+    is_text: np.ndarray
+
+    @classmethod
+    def join(cls, parts: list[tuple[Table, int]], numbers: Sequence[Numbers]) -> "Column":
+        table, index = parts[0]
+        if len(parts) == 1:
+            return cls(table.header[index], parts, *numbers[0])
+        values = np.concatenate([each.values for each in numbers])
+        return cls(table.header[index], parts, values, np.concatenate([each.is_text for each in numbers]))
+
+    def text(self) -> pa.ChunkedArray:
+        chunks = [chunk for table, index in self.parts for chunk in table.text(index).chunks]
+        return pa.chunked_array(chunks, pa.string())
+
+    def refuse(self, bad: np.ndarray, advice: str) -> None:
+        """Name the first of the `bad` rows, if there is one."""
+        if not bad.any():
+            return
+        row = int(bad.argmax())
+        count = f" ({bad.sum():,} rows are like this)" if bad.sum() > 1 else ""
+        for table, index in self.parts:
+            if row < len(table):
+                cell = table.text(index)[row].as_py()
+                found = repr(cell[:60]) if cell else "empty"
+                raise BadInput(f"{table.place(row)}: {self.name} is {found}{count}; {advice}")
+            row -= len(table)
+
+    def share_of_numbers(self) -> float:
+        """Among the cells that are no gaps."""
+        numbers = np.count_nonzero(~np.isnan(self.values))
+        return numbers / max(1, numbers + np.count_nonzero(self.is_text))
+
+    def require_finite(self) -> None:
+        self.refuse(np.abs(self.values) > np.finfo(np.float32).max, "write a finite number, below 1e38")
+
+
+@dataclass(frozen=True)
+class Number:
+    """A measurement. If training rows have gaps, a second input is 1 for a gap."""
+
+    name: str
+    values: np.ndarray
+    marks_gaps: bool
+
+    @property
+    def width(self) -> int:
+        return 2 if self.marks_gaps else 1
+
+    def inputs(self, rows: np.ndarray) -> np.ndarray:
+        values = self.values[rows]
+        return np.column_stack([values, np.isnan(values)] if self.marks_gaps else [values])
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "marks_gaps": self.marks_gaps}
+
+
+@dataclass(frozen=True)
+class Category:
+    """An input for each level. All are 0 for any other value."""
+
+    name: str
+    codes: np.ndarray
+    levels: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels)
+
+    def inputs(self, rows: np.ndarray) -> np.ndarray:
+        return self.codes[rows, None] == np.arange(self.width)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "levels": self.levels}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A column from which a model could only learn the rows by heart, or nothing."""
+
+    name: str
+    reason: str
+
+
+def encode(column: Column, train: np.ndarray) -> Number | Category | LeftOut:
+    """`train` has the training rows."""
+    name = column.name
+    is_named_id = bool(_ID_NAME.search(name))
+    if column.is_text.any():
+        return _from_text(column, train, is_named_id)
+    values = column.values
+    is_missing = np.isnan(values[train])
+    if is_missing.all():
+        return LeftOut(name, "empty")
+    if is_named_id and not (values % 1 > 0).any():
+        return _from_text(column, train, is_named_id)
+    if _counts_rows(values[: len(column.parts[0][0])]):
+        return LeftOut(name, "row numbers")
+    column.require_finite()
+    return Number(name, values, marks_gaps=bool(is_missing.any()))
+
+
+def distinct_text(cells: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """The different cells in sorted order, and each cell's place among them."""
+    known = pc.unique(cells).sort()
+    return known, pc.index_in(cells, known).to_numpy()
+
+
+def _from_text(column: Column, train: np.ndarray, is_named_id: bool) -> Category | LeftOut:
+    name = column.name
+    cells = pc.utf8_lower(column.text())
+    known, codes = distinct_text(cells)
+    gaps = is_gap(known)
+    if gaps.any():
+        # "none" and "NA" may be answers, but all such marks make one level, as in a column of numbers.
+        known = pc.if_else(gaps, "", known)
+        known, merged = distinct_text(pa.chunked_array([known]))
+        codes = merged[codes]
+    is_filled = ~is_gap(known)
+    if pc.match_substring_regex(known, _DATE).to_numpy(zero_copy_only=False)[is_filled].mean() >= MOSTLY:
+        return LeftOut(name, "dates")
+
+    counts = np.bincount(codes[train], minlength=len(known))
+    different = np.count_nonzero(counts)
+    if different > FEW:
+        if is_named_id:
+            return LeftOut(name, "ids")
+        # Codes, such as those of tickets, are whole numbers in some rows and text in many others.
+        are_ids = 2 * different > counts[is_filled].sum()
+        could_be_codes = are_ids and not (column.values % 1 > 0).any()
+        if column.share_of_numbers() > (MOSTLY if could_be_codes else 0.5):
+            column.refuse(column.is_text, "write a number or nothing, or add the column to --ignore-columns")
+        if are_ids:
+            return LeftOut(name, "ids or free text")
+    commonest = np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]
+    kept = np.sort(commonest[counts[commonest] > 1])
+    if different == 1 or not len(kept):
+        return LeftOut(name, "one value" if different == 1 else "ids or free text")
+    places = np.full(len(known), -1, np.int8)
+    places[kept] = np.arange(len(kept))
+    return Category(name, places[codes], known.take(kept).to_pylist())
+
+
+def _counts_rows(values: np.ndarray) -> bool:
+    """In a file that is sorted by its label, such a column would give the answers away."""
+    if len(values) <= FEW or values.min() not in (0, 1) or values.max() != values.min() + len(values) - 1:
+        return False
+    return np.array_equal(np.sort(values), values.min() + np.arange(len(values)))
