@@ -52,7 +52,7 @@ def train(experiment: Experiment, rank: int) -> dict[str, Any]:
 def _torch_optimizer(model: nn.Module, local: OptimizerSettings) -> torch.optim.Optimizer:
     """The simulator's local optimizer. The loop sets its rate."""
     if local.optimizer == "adamw":
-        betas = (local.momentum, 0.999)
+        betas = (local.momentum, local.beta2)
         return torch.optim.AdamW(model.parameters(), betas=betas, weight_decay=local.weight_decay)
     nesterov = local.nesterov and local.momentum > 0
     return torch.optim.SGD(

@@ -1,14 +1,16 @@
-"""SGD and AdamW as torch defines them, on a row for each client and with a rate for each."""
+"""SGD and AdamW as torch defines them, and Muon, on a row for each client and with a rate for each."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
+from fedsim.engine.muon import Muon
 from fedsim.settings.groups import OptimizerSettings
+from fedsim.state.layout import Layout
 from fedsim.util.tensors import Rows
 
-_BETA2 = 0.999
+_BETA1_BESIDE_MUON = 0.9
 _EPS = 1e-8
 _LONG_ROW = 50_000
 """From this length, one fused pass over each row beats four passes over all of them on a CPU."""
@@ -19,8 +21,11 @@ _LONG_ROW_ON_GPU = 2**22
 class RowOptimizer:
     """Holds only its settings. The state is the clients' own, under keys that begin with `optimizer/`."""
 
-    def __init__(self, settings: OptimizerSettings) -> None:
+    def __init__(self, settings: OptimizerSettings, layout: Layout | None = None, bf16: bool = False) -> None:
+        """Without the model's `layout`, it treats all weights alike. `bf16` is for Muon's products."""
         self.settings = settings
+        self._muon = Muon(settings, layout, bf16) if layout and settings.optimizer == "muon" else None
+        self._decays = _in_matrices(layout) if layout and settings.decay_vectors is False else None
 
     @property
     def is_plain_descent(self) -> bool:
@@ -32,7 +37,7 @@ class RowOptimizer:
     def initial_state(self, weights: Tensor) -> Rows:
         """Zeros for these rows, which take no memory and cannot be written to."""
         zeros = weights.new_zeros(()).expand_as(weights)
-        if self.settings.optimizer == "adamw":
+        if self.settings.optimizer != "sgd":
             steps = weights.new_zeros(len(weights), 1, dtype=torch.float64)
             return {"optimizer/first": zeros, "optimizer/second": zeros, "optimizer/steps": steps}
         return {"optimizer/velocity": zeros} if self.settings.momentum else {}
@@ -50,9 +55,15 @@ class RowOptimizer:
 
     def step(self, x: Tensor, grad: Tensor, state: Rows, lr: Tensor, untouched: list[slice]) -> None:
         """Update `x` and `state`, using up `grad`. As in torch, weights without a gradient stay put."""
-        if self.settings.optimizer == "adamw":
+        if self.settings.optimizer == "muon":
+            assert self._muon
+            self._muon.step(x, grad, state["optimizer/first"], lr, untouched)
+            # The other weights take AdamW's step.
+            untouched = sorted([*untouched, *self._muon.spans])
+            lr = lr * self.settings.adam_ratio
+        if self.settings.optimizer != "sgd":
             state["optimizer/steps"] += 1
-        rule = self._adamw if self.settings.optimizer == "adamw" else self._sgd
+        rule = self._sgd if self.settings.optimizer == "sgd" else self._adamw
         starts = [0, *(span.stop for span in untouched)]
         stops = [*(span.start for span in untouched), x.shape[1]]
         for start, stop in zip(starts, stops, strict=True):
@@ -61,6 +72,10 @@ class RowOptimizer:
 
     def _sgd(self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor) -> None:
         settings = self.settings
+        weight_decay = settings.weight_decay
+        if self._decays is not None:
+            grad.addcmul_(x, self._decays[span], value=weight_decay)
+            weight_decay = 0.0
         if settings.momentum and _fusing_pays(x):
             velocities = state["optimizer/velocity"][:, span]
             for client in range(len(x)):
@@ -69,7 +84,7 @@ class RowOptimizer:
                     [grad[client]],
                     [velocities[client]],
                     lr=float(lr[client]) if x.is_cpu else lr[client, 0],
-                    weight_decay=settings.weight_decay,
+                    weight_decay=weight_decay,
                     momentum=settings.momentum,
                     nesterov=settings.nesterov,
                     dampening=0.0,
@@ -77,8 +92,8 @@ class RowOptimizer:
                     fused=True,
                 )
             return
-        if settings.weight_decay:
-            grad.add_(x, alpha=settings.weight_decay)
+        if weight_decay:
+            grad.add_(x, alpha=weight_decay)
         if settings.momentum:
             velocity = state["optimizer/velocity"][:, span]
             torch.add(grad, velocity, alpha=settings.momentum, out=velocity)
@@ -86,13 +101,25 @@ class RowOptimizer:
         x.addcmul_(grad, lr, value=-1)
 
     def _adamw(self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor) -> None:
-        beta1 = self.settings.momentum
+        beta1 = _BETA1_BESIDE_MUON if self._muon else self.settings.momentum
+        beta2 = self.settings.beta2
         steps = state["optimizer/steps"]
         first = state["optimizer/first"][:, span].lerp_(grad, 1 - beta1)
-        second = state["optimizer/second"][:, span].mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
-        torch.sqrt(second, out=grad).mul_((1 - _BETA2**steps).rsqrt().to(x.dtype)).add_(_EPS)
-        x.mul_(1 - lr * self.settings.weight_decay)
+        second = state["optimizer/second"][:, span].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        if self._decays is None:
+            x.mul_(1 - lr * self.settings.weight_decay)
+        else:
+            x.addcmul_(torch.mul(x, self._decays[span], out=grad), lr, value=-self.settings.weight_decay)
+        torch.sqrt(second, out=grad).mul_((1 - beta2**steps).rsqrt().to(x.dtype)).add_(_EPS)
         x.addcmul_(torch.div(first, grad, out=grad), (lr / (1 - beta1**steps)).to(x.dtype), value=-1)
+
+
+def _in_matrices(layout: Layout) -> Tensor:
+    """For each column of a row, whether its weight has two axes or more."""
+    found = torch.zeros(layout.size["weights"], dtype=torch.bool)
+    for slot in layout.slots["weights"]:
+        found[slot.span] = len(slot.shape) >= 2
+    return found.to(layout.device)
 
 
 def _fusing_pays(x: Tensor) -> bool:

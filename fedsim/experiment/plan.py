@@ -118,7 +118,8 @@ class Plan:
             rates *= np.minimum((epoch + self.epochs_per_round / steps) / warmup, 1)
         decay = self.rounds * self.epochs_per_round - warmup
         if self.rate.schedule == "cosine" and decay > 0:
-            rates *= np.cos(np.pi / 2 * np.maximum(epoch - warmup, 0) / decay) ** 2
+            left = np.cos(np.pi / 2 * np.maximum(epoch - warmup, 0) / decay) ** 2
+            rates = rates * left + (self.rate.min_lr or 0) * (1 - left)
         for start, factor in self.rate.milestones():
             rates = np.where(epoch >= start - 1e-9, rates * factor, rates)
         return np.where(step < steps, rates, 0)

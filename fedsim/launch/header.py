@@ -86,12 +86,13 @@ def _optimizer(experiment: Experiment) -> str:
     optimizer = settings.optimizer
     parts = [optimizer.optimizer, f"lr {settings.rate.lr:g}"]
     if optimizer.optimizer == "adamw":
-        parts.append(f"first beta {optimizer.momentum:g}")
+        parts.append(f"betas {optimizer.momentum:g} and {optimizer.beta2:g}")
     elif optimizer.momentum:
         kind = "Nesterov momentum" if optimizer.nesterov else "momentum"
         parts.append(f"{kind} {optimizer.momentum:g}")
     if optimizer.weight_decay:
-        parts.append(f"weight decay {optimizer.weight_decay:g}")
+        where = " on matrices" if optimizer.decay_vectors is False else ""
+        parts.append(f"weight decay {optimizer.weight_decay:g}{where}")
     if optimizer.clip_grad:
         parts.append(f"gradients clipped at {optimizer.clip_grad:g}")
     return ", ".join([*parts, f"batch {settings.rounds.batch_size}"])
@@ -101,6 +102,8 @@ def _schedule(experiment: Experiment) -> str:
     rate = experiment.settings.rate
     drops = [f"x{factor:g} at epoch {epoch:g}" for epoch, factor in rate.milestones()]
     parts = ["stepwise schedule", *drops] if drops else [f"{rate.schedule} schedule"]
+    if rate.schedule == "cosine" and rate.min_lr:
+        parts.append(f"down to {rate.min_lr:g}")
     if rate.warmup_epochs:
         parts.append(f"warm-up until epoch {rate.warmup_epochs:.3g}")
     if rate.scale_lr:

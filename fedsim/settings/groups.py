@@ -1,10 +1,10 @@
 """The settings of training, placement and output. Each field is a flag, and the text under it is its help."""
 
 from dataclasses import dataclass, fields
-from importlib.util import find_spec
 from typing import Literal
 
 from fedsim.errors import BadInput, require
+from fedsim.util.extras import require_extra
 from fedsim.util.fields import at_least, at_most, positive
 from fedsim.util.names import choose
 
@@ -57,23 +57,38 @@ class RoundSettings:
 class OptimizerSettings:
     """The local optimizer"""
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """The rule of each local step."""
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    """The rule of each local step. Under muon, embeddings, vectors and the last layer take AdamW's."""
     momentum: float = 0.9
-    """SGD's momentum, or AdamW's first beta."""
+    """SGD's momentum, AdamW's first beta, or Muon's momentum (0.95)."""
+    adam_beta2: float | None = None
+    """AdamW's second beta (default: 0.999)."""
+    muon_adam_ratio: float | None = None
+    """Under muon, AdamW's rate as a fraction of --lr (default: 0.05)."""
     nesterov: bool = True
-    """Nesterov's form of SGD momentum."""
+    """Nesterov's form of SGD's and Muon's momentum."""
     weight_decay: float = 5e-4
     """Applied to every trainable weight, as in torch's optimizers."""
+    decay_vectors: bool | None = None
+    """Let weight decay reach biases and norms' gains too (default: on)."""
     keep_momentum: bool = True
     """Keep each client's optimizer state between rounds."""
     clip_grad: float | None = None
     """Clip each step's gradient to this L2 norm."""
 
     def __post_init__(self) -> None:
-        at_least(self, 0, "momentum", "weight_decay")
+        at_least(self, 0, "momentum", "weight_decay", "adam_beta2")
+        require(self.beta2 < 1, f"--adam-beta2 must be below 1, not {self.beta2}")
         require(self.momentum < 1, f"--momentum must be below 1, not {self.momentum}")
-        positive(self, "clip_grad")
+        positive(self, "clip_grad", "muon_adam_ratio")
+
+    @property
+    def beta2(self) -> float:
+        return 0.999 if self.adam_beta2 is None else self.adam_beta2
+
+    @property
+    def adam_ratio(self) -> float:
+        return self.muon_adam_ratio or 0.05
 
 
 @dataclass(frozen=True)
@@ -81,9 +96,11 @@ class RateSettings:
     """The learning rate"""
 
     lr: float = 0.1
-    """The peak local rate (0.001 under --optimizer adamw)."""
+    """The peak local rate (0.001 under --optimizer adamw, and 0.02 under muon)."""
     schedule: str = "cosine"
     """constant, cosine, or pairs of epoch and factor such as: 150 0.1 250 0.1."""
+    min_lr: float | None = None
+    """The rate at which the cosine ends (default: 0)."""
     warmup_epochs: float | None = None
     """Linear warm-up; 0 turns it off (default: with cosine or --scale-lr, 15% of the run up to 5)."""
     scale_lr: bool = False
@@ -91,11 +108,13 @@ class RateSettings:
 
     def __post_init__(self) -> None:
         positive(self, "lr")
-        at_least(self, 0, "warmup_epochs")
+        at_least(self, 0, "warmup_epochs", "min_lr")
         at_most(self, _MAX_EPOCHS, "warmup_epochs")
         if self.schedule.strip()[:1].isalpha():
             object.__setattr__(self, "schedule", choose("schedule", self.schedule, ("constant", "cosine")))
         self.milestones()
+        if self.schedule == "cosine" and self.min_lr:
+            require(self.min_lr <= self.lr, f"--min-lr {self.min_lr:g} is above --lr {self.lr:g}")
 
     def milestones(self) -> list[tuple[float, float]]:
         """The (epoch, factor) pairs of a stepwise schedule."""
@@ -200,13 +219,8 @@ class TrackerSettings:
 
     def __post_init__(self) -> None:
         for name, wanted in vars(self).items():
-            require(not wanted or _installed(name), f'--{name} needs an extra: pip install ".[{name}]"')
-
-
-def _installed(name: str) -> bool:
-    spec = find_spec(name)
-    # A folder of logs called wandb/ or tensorboard/ is found too, as a package with no file.
-    return bool(spec and spec.origin)
+            if wanted:
+                require_extra(name, f"--{name}")
 
 
 INCIDENTAL = frozenset(

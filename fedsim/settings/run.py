@@ -50,7 +50,7 @@ GROUPS: dict[str, type] = {
 }
 TYPES = {name: kind for group in GROUPS.values() for name, kind in types_of(group).items()}
 _DEFAULT_CLIENTS = 4
-_ADAMW_LR = 1e-3
+_OPTIMIZER_DEFAULTS: dict[str, Values] = {"adamw": {"lr": 1e-3}, "muon": {"lr": 0.02, "momentum": 0.95}}
 _OPTIONAL = {field.name for group in GROUPS.values() for field in fields(group) if field.default is None}
 # Other simulators' names, which are too unlike fedsim's for the nearest spelling to help.
 _ELSEWHERE = {"algorithm": "algo", "strategy": "algo", "learning_rate": "lr", "local_steps": "tau"}
@@ -249,8 +249,7 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
     if optimizer != usual_optimizer:
         # The algorithm's rate was chosen for its own optimizer.
         defaults.pop("lr", None)
-    if optimizer == "adamw":
-        defaults.setdefault("lr", _ADAMW_LR)
+    defaults = _OPTIMIZER_DEFAULTS.get(optimizer, {}) | defaults
     if chosen.get("dp_clip"):
         defaults["weighting"] = "uniform"
         # The channels' means and deviations would reach the model without any noise.

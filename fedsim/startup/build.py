@@ -121,7 +121,7 @@ def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
 
     uplink = uplink_for("round", server.hook_facts.shapes)
     gradient_uplink = None
-    optimizer_state = RowOptimizer(settings.optimizer).initial_state(server.model["weights"])
+    optimizer_state = RowOptimizer(settings.optimizer, layout).initial_state(server.model["weights"])
     if algorithm.overrides("lockstep"):
         gradient_uplink = uplink_for("lockstep", {"grad": server.hooks.server.x.shape})
         server.optimizer = {key: zeros.clone() for key, zeros in optimizer_state.items()}

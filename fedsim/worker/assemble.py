@@ -79,7 +79,7 @@ def assemble(
     _mislabel_faulty_clients(experiment, problem)
     store = _make_store(spec, problem, state, choice, control)
     facts = spec.preflight.model_facts
-    optimizer = RowOptimizer(settings.optimizer)
+    optimizer = RowOptimizer(settings.optimizer, layout, engine.bf16)
     clients = HostedClients(
         experiment.plan,
         Batches(experiment.plan, experiment.members, no_lone=facts.smallest_batch > 1),

@@ -54,7 +54,7 @@ class Rig:
         plan = self.experiment.plan
         options = {"channels_last": self.facts.channels_last} if kind is Plain else {}
         engine = kind(self.layout, bf16, **options)
-        optimizer = RowOptimizer(self.experiment.settings.optimizer)
+        optimizer = RowOptimizer(self.experiment.settings.optimizer, self.layout, bf16)
         hooks = self.state.server.hooks
         trainer = Trainer(engine, self.facts, optimizer, hooks, self.feed, graphs or Eager())
         width = max(int(plan.batch.max()), self.facts.smallest_batch)

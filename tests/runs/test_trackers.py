@@ -105,7 +105,7 @@ def test_a_tracker_that_breaks_is_dropped_with_one_warning(tmp_path, monkeypatch
         def log(self, *_):
             raise ConnectionError("gone")
 
-    monkeypatch.setattr(groups, "_installed", bool)
+    monkeypatch.setattr(groups, "require_extra", lambda package, wanted: None)
     monkeypatch.setattr(trackers, "_WandB", Broken)
     chosen = Trackers(TrackerSettings(wandb=True), tmp_path, {}, 0)
     with pytest.warns(UserWarning, match="gone") as caught:

@@ -106,7 +106,7 @@ class Trials:
         hooks = Hooks(
             _Correcting() if self._corrects else Algorithm(), server.hooks.server.x.clone(), clients
         )
-        optimizer = RowOptimizer(self.experiment.settings.optimizer)
+        optimizer = RowOptimizer(self.experiment.settings.optimizer, problem.layout, engine.bf16)
         graphs = self.graphs.for_trial()
         trainer = Trainer(engine, self.facts, optimizer, hooks, problem.feed, graphs, self.low_rank_slots)
 
