@@ -11,6 +11,9 @@ from torch.overrides import TorchFunctionMode
 from fedsim.util.seeding import host_random_state
 
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
+_ATTENTION = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
+"""Where `dropout_p` comes among the arguments."""
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
 class NoDropout(TorchFunctionMode):
@@ -19,8 +22,21 @@ class NoDropout(TorchFunctionMode):
     skipped = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.skipped |= function in _DROPOUTS
-        return args[0] if function in _DROPOUTS else function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function in _DROPOUTS:
+            self.skipped = True
+            return args[0]
+        place = _ATTENTION.get(function)
+        if function in _RECURRENT:
+            # A packed sequence takes two arguments, so the place varies.
+            place = next(place for place, value in enumerate(args) if isinstance(value, bool)) + 2
+        if place is not None and place < len(args):
+            self.skipped |= args[place] > 0
+            args = (*args[:place], 0.0, *args[place + 1 :])
+        elif place is not None and kwargs.get("dropout_p"):
+            self.skipped = True
+            kwargs = kwargs | {"dropout_p": 0.0}
+        return function(*args, **kwargs)
 
 
 @torch.no_grad()

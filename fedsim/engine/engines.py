@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.engine.facts import ModelFacts
-from fedsim.engine.stacked import convolution, filler, low_rank, rules  # noqa: F401  (some register the rules)
+from fedsim.engine.stacked import filler, libraries, low_rank, rules  # noqa: F401  (it registers the rules)
 from fedsim.engine.stacked.kernels import Factors, product
 from fedsim.engine.stacked.staging import Staging
 from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_memory
@@ -271,6 +271,10 @@ class Tuned(Engine):
 
     def ignores_filler(self, facts: ModelFacts, width: int) -> bool:
         return facts.ignores_filler or (facts.mixes_only_in_batch_norm and width >= filler.NARROWEST)
+
+    def forward(self, batch: Batch) -> Any:
+        with libraries.masks_unread():
+            return super().forward(batch)
 
     @cached_property
     def _staging(self) -> Staging:

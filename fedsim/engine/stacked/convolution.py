@@ -17,6 +17,7 @@ from fedsim.engine.stacked.tensor import (
     is_batch,
     rows_of,
     rule,
+    shared,
     ungrouped,
 )
 
@@ -43,6 +44,9 @@ def _conv2d(
     if not is_batch(input, 4):
         return None
     images, clients = input.rows, len(input.rows)
+    if clients > 1 and shared(weight) is not None and (bias is None or shared(bias) is not None):
+        offset = None if bias is None else shared(bias)
+        return _as_one_client(images, shared(weight), offset, stride, padding, dilation, groups)
     kernel, offset = rows_of(weight, clients), None if bias is None else rows_of(bias, clients)
     height, width = kernel.shape[3:]
     if padding == "same" and height % 2 == width % 2 == 1 and _pair(dilation) == (1, 1):
@@ -57,6 +61,20 @@ def _conv2d(
     return Stacked(
         Pending(*cpu.conv2d(images, kernel, offset, _pair(padding), partial(stock, images), exact))
     )
+
+
+def _as_one_client(images: Tensor, *others: Any) -> Stacked:
+    """Under a kernel that they share, all clients' images are one batch."""
+    batch = images.permute(0, 1, 3, 4, 2).flatten(0, 1).permute(0, 3, 1, 2)
+    output = _conv2d(Stacked(batch[None]), *others)
+
+    def apart(rows: Tensor) -> Tensor:
+        return rows.squeeze(0).unflatten(0, images.shape[:2])
+
+    pending = output.pending
+    if pending is None:
+        return Stacked(apart(output.rows))
+    return Stacked(Pending(lambda: apart(pending.alone()), lambda _: apart(pending.pooled())))
 
 
 def grouped_conv2d(kernel: Tensor, bias: Tensor | None, steps: Any, groups: int, images: Tensor) -> Tensor:

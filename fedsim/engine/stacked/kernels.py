@@ -75,3 +75,10 @@ class Contiguous(torch.autograd.Function):
 def dropout(values: Tensor, p: float) -> Tensor:
     """`F.dropout`, whose random numbers are slow on a CPU."""
     return cpu.drop_out(values, p) if cpu.serves(values) and 0 < p < 1 else F.dropout(values, p)
+
+
+def token_dropout(values: Tensor, p: float) -> Tensor:
+    """Dropout on so many values that a CPU gains from its own kernel even if they must be cast for it."""
+    if values.is_cpu and values.dtype == torch.bfloat16 and cpu.is_enabled():
+        return dropout(values.float(), p).to(values.dtype)
+    return dropout(values, p)

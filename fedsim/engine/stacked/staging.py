@@ -55,6 +55,9 @@ class Staging:
 
     @torch.no_grad()
     def stage(self, views: Views) -> Staged:
+        # Clients that share one expanded row also share their products, which copies would prevent.
+        if len(views["weights"][0]) > 1 and views["weights"][0].stride(0) == 0:
+            return Staged(views, [None] * len(self._rounded))
         copies: list[tuple[Tensor, Tensor]] = []
 
         def copy_of(view: Tensor, dtype: torch.dtype) -> Tensor:

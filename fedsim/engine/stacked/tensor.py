@@ -24,7 +24,9 @@ _AUTOCAST = (F.conv2d, F.linear)
 """Calls of the form (input, weight, bias, ...) that may use a weight's `rounded` copy."""
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow neg abs matmul rmatmul
-    and or invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
+    and rand or ror xor invert eq ne lt le gt ge getitem bool int float""".split()  # noqa: SIM905
+_ALIKE_FOR_ALL = """dtype device layout is_cpu is_cuda is_meta is_nested is_sparse requires_grad
+    is_floating_point is_complex""".split()  # noqa: SIM905
 
 
 def _modes() -> tuple[bool, bool]:
@@ -72,7 +74,7 @@ class Stacked:
     that has missed one raises an error when it is read. Such a model runs on the plain engine.
     """
 
-    __slots__ = ("__weakref__", "_seen", "_value", "_writes", "factors", "owes_relu", "rounded")
+    __slots__ = ("__weakref__", "_cast", "_seen", "_value", "_writes", "factors", "owes_relu", "rounded")
 
     def __init__(self, rows: Tensor | Pending, owes_relu: bool = False, factors: Any = None) -> None:
         self._value = rows
@@ -80,6 +82,8 @@ class Stacked:
         """How often the tensor has been changed in place. All of its views share this list."""
         self._seen = 0
         """How many of those changes these rows include."""
+        self._cast: tuple[Tensor, Tensor] | None = None
+        """The rows that `rows_in` last cast, and its result."""
         self.factors = factors
         """For a trainable weight, the list in which dense layers leave the factors of its gradient."""
         self.rounded: Stacked | None = None
@@ -146,6 +150,15 @@ class Stacked:
             self.owes_relu = False
         return self.raw
 
+    def rows_in(self, dtype: torch.dtype) -> Tensor:
+        """The rows in this dtype. Layers that read one input, as attention's do, share one cast."""
+        rows = self.rows
+        if rows.dtype == dtype or not torch.is_grad_enabled():
+            return rows.to(dtype)
+        if self._cast is None or self._cast[0] is not rows or self._cast[1].dtype != dtype:
+            self._cast = rows, rows.to(dtype)
+        return self._cast[1]
+
     @property
     def shape(self) -> torch.Size:
         return self.raw.shape[1:]
@@ -167,7 +180,7 @@ class Stacked:
         return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "device", "is_cuda", "is_nested", "requires_grad", "is_floating_point"):
+        if name in _ALIKE_FOR_ALL:
             return getattr(self.raw, name)
         member = getattr(Tensor, name)
         if callable(member):
@@ -241,6 +254,40 @@ def ungrouped(images: Tensor, clients: int) -> Tensor:
 def rows_of(value: Operand, clients: int) -> Tensor:
     """[client, ...] rows, also of an ordinary tensor that all clients share, such as a frozen weight."""
     return value.rows if isinstance(value, Stacked) else value.expand(clients, *value.shape)
+
+
+def shared(value: Operand) -> Tensor | None:
+    """The one value that all clients have, or None if each has its own.
+
+    That is an ordinary tensor, such as a frozen weight, or one row that was expanded and needs no gradient.
+    """
+    if not isinstance(value, Stacked):
+        return value
+    rows = value.raw
+    is_expanded = len(rows) > 1 and rows.stride(0) == 0
+    return value.rows[0] if is_expanded and not rows.requires_grad else None
+
+
+def aligned(value: Operand, ndim: int) -> Tensor:
+    """A value that broadcasts against [client, ...] rows as it would against one client's `ndim` axes."""
+    if not isinstance(value, Stacked):
+        return value
+    rows = value.rows
+    missing = ndim + 1 - rows.ndim
+    return rows[(slice(None), *[None] * missing)] if missing else rows
+
+
+def clients_of(*values: Any) -> int:
+    """At least one of the values must be `Stacked`."""
+    return next(len(value.raw) for value in values if isinstance(value, Stacked))
+
+
+def product_dtype(value: Operand) -> torch.dtype:
+    """What autocast would make of this operand of a matrix product."""
+    device = value.device.type
+    if torch.is_autocast_enabled(device) and value.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return value.dtype
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:
