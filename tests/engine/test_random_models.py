@@ -3,7 +3,7 @@
 import pytest
 from running import ROOT
 
-from fedsim.engine.stacked import rules
+from fedsim.engine.stacked import norms
 from fedsim.engine.stacked.tensor import rows_of
 from fedsim.util.usercode import load_file
 
@@ -19,6 +19,6 @@ def test_both_engines_equal_float64_pytorch(cpu_kernels, seed):
 def test_the_models_find_a_fault_in_a_rule(monkeypatch):
     """Each client gets another's normalisation weights."""
     monkeypatch.setattr(
-        rules, "_joined", lambda value, n: None if value is None else rows_of(value, n).roll(1, 0).flatten()
+        norms, "_joined", lambda value, n: None if value is None else rows_of(value, n).roll(1, 0).flatten()
     )
     assert any(random_models.faults(seed) for seed in range(40))
