@@ -89,13 +89,19 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
 
 
-def head(model: nn.Module) -> nn.Module:
-    """The model's last dense layer, or its last layer with weights if it has no dense one."""
+def dense_layers(model: nn.Module) -> list[nn.Module]:
+    """The model's dense and convolutional layers, in the order in which it defines them."""
     from torch import nn
 
-    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
-    dense = [layer for layer in layers if isinstance(layer, nn.Linear)]
-    return (dense or layers)[-1]
+    return [
+        layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+    ]
+
+
+def head(model: nn.Module) -> nn.Module:
+    """The model's last dense or convolutional layer. Without any, its last layer that has weights."""
+    with_weights = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
+    return (dense_layers(model) or with_weights)[-1]
 
 
 @dataclass(slots=True)
@@ -114,8 +120,8 @@ class Clients:
     """[n, ...] whatever `init` declared. It is kept between rounds and checkpointed."""
     received: dict[str, Tensor] = field(default_factory=dict)
     """For the runtime. Where clients start from different models, the rows that hooks see as the server."""
-    local: LocalData = field(init=False, repr=False)
-    """Set by the runtime while a hook runs. It answers all that follows."""
+    local: LocalData = field(default_factory=LocalData, repr=False)
+    """For the runtime. It answers all the properties and methods below."""
 
     def zeros(self) -> Tensor:
         """A new zero tensor with the shape of `x`."""
@@ -124,12 +130,12 @@ class Clients:
     @property
     def batch(self) -> LocalBatch:
         """This step's samples, and passes on them; in `loss` and `correct`."""
-        return self.local.batch(0)
+        return self.local.batch("batch")
 
     @property
     def second_batch(self) -> LocalBatch:
         """Other samples for the same step, drawn independently."""
-        return self.local.batch(1)
+        return self.local.batch("second_batch")
 
     @property
     def ids(self) -> Tensor:
@@ -166,13 +172,43 @@ class Clients:
         """[n, 1] the part of the round's steps that is finished: 0 in the first step, and 1 in `send`."""
         return self.step / self.steps
 
-    def full_loss(self, x: Tensor) -> Tensor:
-        """[n, 1] the mean loss on all of each client's training data at `x`, which is [P] or [n, P]."""
-        return self.local.full_loss(x)
+    @property
+    def statistics(self) -> Tensor:
+        """[n, S] the shared layers' running statistics, such as BatchNorm's, flattened."""
+        return self.local.statistics()
 
-    def full_gradient(self, x: Tensor) -> Tensor:
-        """[n, P] the gradient of `full_loss`."""
+    @statistics.setter
+    def statistics(self, values: Tensor) -> None:
+        self.local.statistics().copy_(values)
+
+    @property
+    def classes(self) -> int:
+        """How many classes the data has."""
+        return self.local.size("classes")
+
+    @property
+    def features(self) -> int:
+        """How many numbers the model's `head` takes for one sample."""
+        return self.local.size("features")
+
+    def columns(self, pattern: str) -> Tensor:
+        """[P] True for the weights whose names in the `state_dict` fit the pattern, such as "*.bias"."""
+        return self.local.columns(pattern)
+
+    def full_loss(self, x: Tensor | None = None, statistics: Tensor | None = None) -> Tensor:
+        """[n, 1] the task's loss on all of each client's training data, as a frozen pass at `x` gives it.
+
+        Without `x`, it is that of each client's own model.
+        """
+        return self.local.full_loss(x, statistics)
+
+    def full_gradient(self, x: Tensor | None = None) -> Tensor:
+        """[n, P] the gradient of the task's loss on all of that data, in training mode and not clipped."""
         return self.local.full_gradient(x)
+
+    def log(self, name: str, values: Tensor) -> None:
+        """Log the mean of these [n, batch] or [n, 1] values over all steps' samples, as `train_NAME`."""
+        self.local.log(name, values)
 
 
 @dataclass(slots=True)
@@ -195,6 +231,12 @@ class Server:
     """Epochs finished before this round."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """Whatever `init` declared. An entry counts as downloaded in each round in which clients read it."""
+    logged: dict[str, Tensor | float] = field(default_factory=dict, repr=False)
+    """For the runtime: what `log` was given."""
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """In `update`: give this round's row of metrics.csv a column of this name."""
+        self.logged[name] = value
 
     def zeros(self) -> Tensor:
         """A new zero tensor with the shape of `x`."""
@@ -290,9 +332,13 @@ class Algorithm:
         """The same choice, made with the whole model in view, as in `[head(model)]`."""
         return [module for module in model.modules() if self.personal(module)]
 
-    def local_model(self, clients: Clients, server: Server) -> Tensor:
-        """[n, P] the weights that each client is scored with on its own test data."""
+    def local_model(self, clients: Clients, server: Server) -> Tensor | tuple[Tensor, Tensor]:
+        """[n, P] the weights that each client is scored with, or a pair of those and their statistics."""
         return clients.x
+
+    def classify(self, server: Server, features: Tensor) -> Tensor:
+        """[sample, classes] scores, in place of the head's, for when clients' own models are scored."""
+        raise NotImplementedError
 
     def overrides(self, hook: str) -> bool:
         """Whether this algorithm defines one of the `FIRST_HOOKS`. `Needs` answers for all hooks."""

@@ -1,8 +1,10 @@
-"""What an algorithm's hooks can ask about their clients' own data. Every answer has a row for each client."""
+"""What an algorithm's hooks can ask about their clients' own data. Each answer has a row for each client."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
+
+from fedsim.errors import BadInput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,8 +29,8 @@ class Pass(Protocol):
 class LocalBatch(Protocol):
     """The samples of the current step.
 
-    Weights are [P] for all clients or [n, P], laid out like `clients.x`. Personal layers and BatchNorm's
-    statistics are each client's own, and only the pass at its current weights changes them.
+    Other weights `x` are [P] for all clients or [n, P], laid out like `clients.x`. Personal layers are always
+    each client's own. `statistics` are laid out like `clients.statistics`, which no further pass changes.
     """
 
     @property
@@ -39,23 +41,54 @@ class LocalBatch(Protocol):
     def real(self) -> Tensor:
         """[n, batch] False for the filler that makes short batches as long as the others."""
 
-    def forward(self, x: Tensor | None = None) -> Pass:
-        """The pass that the clients train on. Or a frozen one at `x`: evaluation mode, and no gradient."""
+    def forward(self, x: Tensor | None = None, statistics: Tensor | None = None) -> Pass:
+        """In `loss`, the pass that the clients train on. With `x`, a frozen pass at those weights.
+
+        A frozen pass has no gradient, and is in evaluation mode. Its statistics are by default those that
+        the clients started the round with.
+        """
 
     def loss(self, output: Tensor) -> Tensor:
         """[n, batch] the task's loss of this output."""
 
-    def gradient(self, x: Tensor) -> Tensor:
-        """[n, P] the gradient of the task's mean loss at `x`, in training mode, and clipped as any step's."""
+    def gradient(self, x: Tensor, statistics: Tensor | None = None) -> Tensor:
+        """[n, P] what `clients.grad` would be at `x`: in training mode, with `loss`, and clipped.
+
+        The pass updates the [n, S] `statistics`, if it is given any.
+        """
 
 
-class LocalData(Protocol):
-    """The runtime's side of the attributes of `Clients` that have these names."""
+class LocalData:
+    """The runtime's side of `Clients`, which has the docstrings. It refuses all that no subclass answers."""
 
-    def batch(self, number: int) -> LocalBatch: ...
+    def __init__(self, reason: str = "is known only in a run") -> None:
+        self.logged: list[str] = []
+        """In a rehearsal, the names that were given to `log`."""
+        self._reason = reason
 
-    def fact(self, name: str) -> Tensor: ...
+    def batch(self, name: str) -> LocalBatch:
+        raise self._refusal(name)
 
-    def full_loss(self, x: Tensor) -> Tensor: ...
+    def fact(self, name: str) -> Tensor:
+        raise self._refusal(name)
 
-    def full_gradient(self, x: Tensor) -> Tensor: ...
+    def size(self, name: str) -> int:
+        raise self._refusal(name)
+
+    def statistics(self) -> Tensor:
+        raise self._refusal("statistics")
+
+    def columns(self, pattern: str) -> Tensor:
+        raise self._refusal("columns")
+
+    def full_loss(self, x: Tensor | None, statistics: Tensor | None) -> Tensor:
+        raise self._refusal("full_loss")
+
+    def full_gradient(self, x: Tensor | None) -> Tensor:
+        raise self._refusal("full_gradient")
+
+    def log(self, name: str, values: Tensor) -> None:
+        raise self._refusal("log")
+
+    def _refusal(self, name: str) -> BadInput:
+        return BadInput(f"clients.{name} {self._reason}")

@@ -16,7 +16,7 @@ from fedsim.util.reachable import Reachable, own_classes
 AVERAGING = frozenset({"validate", "init", "correct", "send", "update"})
 """The hooks of an algorithm that only corrects gradients, and whose server sees only a mean."""
 PERSONAL_LAYERS = frozenset({"personal", "personal_layers"})
-PRIVATE = AVERAGING | {"lockstep", "receive", "loss", "local_model"}
+PRIVATE = AVERAGING | {"lockstep", "receive", "loss", "local_model", "global_model"}
 """With these, all that reaches the global model passes the clipping and the noise of a random cohort."""
 
 _PURPOSES = {
@@ -27,11 +27,15 @@ _PURPOSES = {
     "personal": "keeps layers on its clients",
     "personal_layers": "keeps layers on its clients",
     "local_model": "scores each client with a model of its own",
+    "classify": "scores each client with a classifier of its own",
     "aggregate": "looks at each client's message",
+    "global_model": "scores another model than the server's",
     "select": "chooses its own cohort",
 }
-_NEWER_ATTRIBUTES = {"batch", "class_counts", "full_loss", "full_gradient"}
-"""Of `Clients`. Code that reads one was not written for fedsim 0.1.0."""
+PASSES = frozenset({"batch", "second_batch", "full_loss", "full_gradient"})
+"""The attributes of `Clients` that run the model."""
+_NEWER_ATTRIBUTES = {*PASSES, "class_counts"}
+"""Code that reads one of these was not written for fedsim 0.1.0."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Needs:
 
     hooks: frozenset[str]
     """The runtime calls these and no others. A plug-in's flag or helper of such a name is not among them."""
+    passes: frozenset[str]
+    """Those of the `PASSES` that its code mentions, if only for some later round."""
     reach: bool
     """It reads `clients.reach`."""
     mean: bool
@@ -51,6 +57,7 @@ class Needs:
     def of(algorithm: Algorithm) -> "Needs":
         return Needs(
             hooks=hooks_of(type(algorithm)),
+            passes=_passes_of(type(algorithm)),
             reach=algorithm.needs_reach,
             mean=algorithm.needs_mean,
             classes=algorithm.needs_classes,
@@ -88,6 +95,12 @@ def helpers_of(algorithm: type) -> frozenset[str]:
     # A subclass may have replaced the hook that called its parent's helper.
     searches = [Reachable(owner, FIRST_HOOKS) for owner in owners]
     return frozenset(name for name in names if any(search.reads_any({name}) for search in searches))
+
+
+@cache
+def _passes_of(algorithm: type) -> frozenset[str]:
+    reachable = Reachable(algorithm, hooks_of(algorithm))
+    return frozenset(name for name in PASSES if reachable.reads_any({name}))
 
 
 def parameters_of(hook: str) -> list[str]:

@@ -37,6 +37,12 @@ class Verdict:
     promise: str
     fault: str | None
     """What broke, and the likely cause. None if the promise holds."""
+    exemption: str | None = None
+    """Why the promise does not apply to this algorithm."""
+
+
+class _DoesNotApply(Exception):
+    pass
 
 
 class Contract:
@@ -100,7 +106,8 @@ class Contract:
         _model(self._baseline)
 
     def _learns(self) -> str | None:
-        accuracy = self._trained.columns()["test_acc"][-1]
+        columns = self._trained.columns()
+        accuracy = columns.get("personal_acc", columns["test_acc"])[-1]
         if accuracy >= _LEAST_ACCURACY:
             return None
         return (
@@ -128,6 +135,8 @@ class Contract:
         expected = _model(self._trained)
         cause = f"{_STATE}. In `correct` read `clients.lr`, since a loop cannot foresee `server.lr`."
         for found in self._ranks.call(partial(own_loop.train, self._experiment)):
+            if isinstance(found, str):
+                raise _DoesNotApply(found)
             fault = _difference(found, expected, _ROUNDING, "in a user's own loop", cause)
             if fault:
                 return fault
@@ -138,12 +147,12 @@ class Contract:
         again = {key: self._short[key] for key in ("algo", "rounds", "workers", "device")}
         whole = _finished(again | {"resume": half.path})
         cause = f"The checkpoint misses something. {_STATE}; {_NOISE}."
-        return _difference(_model(whole), _model(self._baseline), 0, "after --resume", cause)
+        return _difference(_outcome(whole), _outcome(self._baseline), 0, "after --resume", cause)
 
     def _same_with(self, key: str, value: object, cause: str) -> str | None:
         """The fault, if changing this one setting changes the short run's model."""
-        found = _model(self._run(key, self._short | {key: value}))
-        return _difference(found, _model(self._baseline), _ROUNDING, f"with --{key} {value}", cause)
+        found = _outcome(self._run(key, self._short | {key: value}))
+        return _difference(found, _outcome(self._baseline), _ROUNDING, f"with --{key} {value}", cause)
 
     def _run(self, name: str, settings: dict[str, Any]) -> Run:
         return _finished(settings | {"out": self._scratch / name})
@@ -164,12 +173,20 @@ def _finished(settings: dict[str, Any]) -> Run:
 def _judge(promise: str, test: Callable[[], str | None]) -> Verdict:
     try:
         return Verdict(promise, test())
+    except _DoesNotApply as reason:
+        return Verdict(promise, None, str(reason))
     except (BadInput, RunFailed) as error:
         return Verdict(promise, str(error))
 
 
 def _model(run: Run) -> dict[str, torch.Tensor]:
     return torch.load(run.path / "model.pt", weights_only=True)
+
+
+def _outcome(run: Run) -> dict[str, torch.Tensor]:
+    """The global model, and a figure that depends on what each client is scored with."""
+    personal = run.columns().get("personal_loss")
+    return _model(run) | ({} if personal is None else {"personal_loss": torch.tensor(personal[-1])})
 
 
 def _difference(

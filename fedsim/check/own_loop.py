@@ -11,11 +11,21 @@ from fedsim.algorithm import Algorithm
 from fedsim.experiment.batches import Batches
 from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
+from fedsim.optim.abilities import SimulatorOnly
 from fedsim.settings.groups import OptimizerSettings
+from fedsim.state.layout import personal_in
 
 
-def train(experiment: Experiment, rank: int) -> dict[str, Any]:
-    """Be client `rank` of a run with --tau and no sampling. Returns the global model's shared part."""
+def train(experiment: Experiment, rank: int) -> dict[str, Any] | str:
+    """The global model's shared part, or why the algorithm is only for the simulator."""
+    try:
+        return _train(experiment, rank)
+    except SimulatorOnly as error:
+        return str(error)
+
+
+def _train(experiment: Experiment, rank: int) -> dict[str, Any]:
+    """Be client `rank` of a run with --tau and no sampling."""
     settings = experiment.settings
     plan = experiment.plan
     dataset = experiment.dataset
@@ -61,5 +71,6 @@ def _torch_optimizer(model: nn.Module, local: OptimizerSettings) -> torch.optim.
 
 
 def _shared_state(model: nn.Module, algorithm: Algorithm) -> dict[str, Any]:
-    personal = tuple(f"{name}." for name, module in model.named_modules() if algorithm.personal(module))
+    is_personal = personal_in(model, algorithm)
+    personal = tuple(f"{name}." for name, module in model.named_modules() if is_personal(module))
     return {key: value.clone() for key, value in model.state_dict().items() if not key.startswith(personal)}

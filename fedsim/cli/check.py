@@ -45,8 +45,9 @@ def main(argv: list[str]) -> int:
     broken = False
     with scratch_folder() as scratch, closing(Ranks(CLIENTS)) as ranks:
         for verdict in Contract(given, scratch, ranks).verdicts():
-            print(f"{'FAILED' if verdict.fault else 'ok':<8}{verdict.promise}", flush=True)
-            for line in (verdict.fault or "").splitlines():
+            mark = "FAILED" if verdict.fault else "-" if verdict.exemption else "ok"
+            print(f"{mark:<8}{verdict.promise}{': does not apply' if verdict.exemption else ''}", flush=True)
+            for line in (verdict.fault or verdict.exemption or "").splitlines():
                 print(textwrap.fill(line, 108, initial_indent=" " * 8, subsequent_indent=" " * 8))
             if verdict.fault:
                 broken = True

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,9 @@ from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_
 from fedsim.engine.stacked.together import add_together, copy_together
 from fedsim.state.layout import STATISTICS, Layout, Slot, Views
 from fedsim.tasks.batch import Batch, for_clients, map_tensors, sample_losses, score_columns
+
+Objective = Callable[[Any, Tensor, Tensor], Tensor]
+"""Gives [client, sample] losses to descend on, from the output, the task's losses and their weights."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,12 @@ class Engine(ABC):
 
     @torch.no_grad()
     def gradient(
-        self, views: Views, batch: Batch, into: list[Tensor], descend: Tensor | None = None
+        self,
+        views: Views,
+        batch: Batch,
+        into: list[Tensor],
+        descend: Tensor | None = None,
+        objective: Objective | None = None,
     ) -> Outcome:
         """Write the gradient of each client's mean loss. Filler counts for nothing.
 
@@ -106,7 +114,10 @@ class Engine(ABC):
                 output = self.forward(batch)
             loss = for_clients(task.loss, output, batch)
             losses = sample_losses(loss, batch.real)
-            grads = self._gradients(losses, _shares(losses, batch.real), weights)
+            shares = _shares(losses, batch.real)
+            if objective:
+                losses = objective(output, losses, shares)
+            grads = self._gradients(losses, shares, weights)
             with torch.no_grad():
                 self._keep_buffers(views)
                 self._keep_weights(views)

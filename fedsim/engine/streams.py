@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fedsim.engine.engines import Outcome, Plain
+from fedsim.engine.engines import Objective, Outcome, Plain
 from fedsim.state.layout import Views
 from fedsim.tasks.batch import Batch, joined
 from fedsim.util.tensors import tree_map_only
@@ -29,8 +29,14 @@ class SideBySide(Plain):
 
     @torch.no_grad()
     def gradient(
-        self, views: Views, batch: Batch, into: list[Tensor], descend: Tensor | None = None
+        self,
+        views: Views,
+        batch: Batch,
+        into: list[Tensor],
+        descend: Tensor | None = None,
+        objective: Objective | None = None,
     ) -> Outcome:
+        assert objective is None, "an objective takes all rows at once"
         clients = batch.clients
         if clients == 1:
             return super().gradient(views, batch, into, descend)

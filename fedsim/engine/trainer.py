@@ -14,6 +14,7 @@ from fedsim.engine.engines import Engine, Tuned
 from fedsim.engine.facts import ModelFacts
 from fedsim.engine.feed import Feed
 from fedsim.engine.graphs import Eager
+from fedsim.engine.local_work import LocalWork
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.experiment.batches import Draws
@@ -48,15 +49,23 @@ class Trainer:
         feed: Feed,
         graphs: Eager,
         low_rank_slots: Sequence[int] = (),
+        local: LocalWork | None = None,
     ) -> None:
-        """`low_rank_slots` number the dense weights that may be kept as `LowRankLayers`."""
+        """`low_rank_slots` number the dense weights that may be kept as `LowRankLayers`.
+
+        Without `local`, the only hook that is run is a `correct` that uses no data.
+        """
+        assert local or hooks.defined.isdisjoint({"receive", "loss"})
+        self.local = local
         self._engine = engine
         self._facts = facts
         self._optimizer = optimizer
         self._hooks = hooks
         self.feed = feed
         self._graphs = graphs
-        self._plain_descent = optimizer.is_plain_descent and not hooks.algorithm.overrides("correct")
+        self._steps_call_hooks = bool(hooks.defined & {"loss", "correct"})
+        edits_gradient = local.facts.edits_gradient if local else "correct" in hooks.defined
+        self._plain_descent = optimizer.is_plain_descent and not edits_gradient
         self._low_rank_slots = low_rank_slots if isinstance(engine, Tuned) else ()
         self._low_rank: LowRankLayers | None = None
         self.steps = {"taken": 0, "replayed": 0}
@@ -65,6 +74,8 @@ class Trainer:
     def begin(self, wave: Wave, rates: np.ndarray, draws: Draws | None) -> None:
         """Tell the device of a round at these [step, client] rates."""
         wave.rows.table.write(wave.shares, rates, self._optimizer.reach(rates), draws)
+        if self.local:
+            self.local.seat(wave)
 
     def train(self, wave: Wave, draws: Draws, heartbeat: Callable[[], None], update: bool = True) -> None:
         """Take the steps that `begin` was given. Without `update`, leave the gradient and do not move."""
@@ -96,6 +107,8 @@ class Trainer:
             copy_rows(saved, into=rows)
         if low_rank:
             low_rank.finish(wave.views.model)
+        if self.local:
+            self.local.finish(wave)
 
     def _low_rank_layers(self, rows: WaveRows) -> LowRankLayers | None:
         """One set serves all waves, since they train in turn."""
@@ -144,8 +157,13 @@ class Trainer:
                 views.model, views.grad_views, segment.low, table.cursor - 1, segment.width, rates
             )
         with scope as (model, into):
-            outcome = self._engine.gradient(model, batch, into, descend)
-        views.tensors["scores"].add_(outcome.scores)
+            if self.local and self._steps_call_hooks:
+                step = self.local.step(rows, segment.low, segment.high, batch)
+                outcome = step.gradient(model, into, descend)
+            else:
+                outcome = self._engine.gradient(model, batch, into, descend)
+        # The columns of `clients.log` come after the task's.
+        views.tensors["scores"][:, : outcome.scores.shape[1]].add_(outcome.scores)
         if update:
             self._optimizer.clip(views.grad)
         self._hooks.correct(views.clients)

@@ -1,6 +1,7 @@
 """This rank's client, and its copy of the server: the algorithm's side of `fedsim.optim`."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from fedsim.algorithm import Algorithm, Clients, Message
 from fedsim.exchange.collectives import Channel
 from fedsim.exchange.message import MessageLayout
+from fedsim.optim.abilities import RankData
 from fedsim.optim.exchange import Exchange
 from fedsim.orders import order_of
 from fedsim.orders.guard import Guard
 from fedsim.state.hooks import Hooks, blank_clients
-from fedsim.state.layout import KINDS, STATISTICS, Layout, add_flat_
+from fedsim.state.layout import KINDS, STATISTICS, Layout, add_flat_, personal_in
 from fedsim.state.server import ServerState
 from fedsim.util.tensors import Rows, cloned, copy_rows
 
@@ -28,22 +30,29 @@ class Client:
     Every rank advances its own copy of the server with the same mean, which keeps the copies equal.
     """
 
-    def __init__(self, model: nn.Module, algorithm: Algorithm, samples: int, seed: int) -> None:
+    def __init__(self, model: nn.Module, algorithm: Algorithm, samples: int | None, seed: int) -> None:
         self._algorithm = algorithm
         self._order = order_of(algorithm)
         self._channel = Channel(dist.get_rank(), dist.get_world_size())
         for tensor in (*model.parameters(), *model.buffers()):
             self._channel.broadcast(tensor.detach())
 
-        self.layout = Layout(model, algorithm.personal)
-        self.exchange = Exchange(self._channel, samples, self.layout.device)
+        self.layout = Layout(model, personal_in(model, algorithm))
+        self.exchange = Exchange(self._channel, samples or 1, self.layout.device)
         # Clients that keep their own models keep their own statistics too.
         averages_statistics = not self._order.keeps_model
-        self.server = ServerState(self.layout, algorithm, self._channel.size, seed, averages_statistics)
         self._local = self.layout.read()
+        name = type(algorithm).__name__
+        data = partial(RankData, self.layout, name=name, rank=dist.get_rank(), samples=samples)
+
+        def dry(hook: str, clients: int) -> RankData:
+            return data(self._local["buffers"].repeat(clients, 1))
+
+        self.server = ServerState(self.layout, algorithm, self._channel.size, seed, averages_statistics, dry)
         self._local_parts = self.layout.parts(self._local)
         self._grad = torch.zeros_like(self._local["weights"])
         self._row = blank_clients(self._local_parts["weights"])
+        self._row.local = data(self._local["buffers"])
         self._row.grad = self._grad[:, : self._row.x.shape[1]]
         shapes = {**self.server.hook_facts.shapes, _RATE: torch.Size()}
         self._messages = MessageLayout(shapes, self.server.statistics)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from fedsim.algorithm import Algorithm
 from fedsim.errors import require
 from fedsim.models.catalog import refuse_synchronised
+from fedsim.needs import Needs
+from fedsim.optim.abilities import require_own_loop_can_run
 from fedsim.optim.client import Client
 from fedsim.optim.lockstep import Lockstep
 from fedsim.optim.rates import Groups, Rates
@@ -71,7 +73,7 @@ class Wrapped(torch.optim.Optimizer):
         self._keep_momentum = keep_momentum
         self._steps_per_epoch = steps_per_epoch
 
-        self._client = Client(model, self.algorithm, samples or 1, seed)
+        self._client = Client(model, self.algorithm, samples, seed)
         require(
             steps_per_epoch or not self._client.server.hook_facts.reads_epoch,
             f"{type(self.algorithm).__name__} counts epochs; give steps_per_epoch",
@@ -252,11 +254,12 @@ def _instance_of(algorithm: Algorithm | type[Algorithm] | str) -> Algorithm:
         algorithms.find(type(algorithm))
     else:
         algorithm = algorithms.find(algorithm)[1]()
+    require_own_loop_can_run(algorithm)
     algorithm.validate(dist.get_world_size())
     require(
         not (
             algorithm.overrides("lockstep")
-            and (order_of(algorithm).keeps_model or algorithm.overrides("personal"))
+            and (order_of(algorithm).keeps_model or Needs.of(algorithm).personal_layers)
         ),
         f"{type(algorithm).__name__}: clients in lockstep share one model, so they cannot overlap or keep "
         "personal layers",

@@ -19,6 +19,8 @@ class History:
     drift: float = 0.0
     scores: dict[str, int] = field(default_factory=dict)
     """The training loss and metrics since the last row, summed in units of 1 / `SCORE_UNIT`."""
+    algorithm: dict[str, float] = field(default_factory=dict)
+    """What the algorithm gave `server.log` in the latest round."""
     compute_s: float = 0.0
     comm_s: float = 0.0
     wall_s: float = 0.0

@@ -1,16 +1,23 @@
 """An experiment's model and state on one device. The preflight and each worker build the same ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from fedsim.adapter.devices import Redirect, move_other_tensors
 from fedsim.adapter.forward import Forward
 from fedsim.adapter.hidden_state import HiddenState
+from fedsim.adapter.last_layer import require_head_runs_last
 from fedsim.adapter.snapshot import undone
+from fedsim.algorithm import head
 from fedsim.engine import probe
+from fedsim.engine.client_data import ClientData
+from fedsim.engine.engines import Engine
+from fedsim.engine.facts import ModelFacts
 from fedsim.engine.feed import Feed
+from fedsim.engine.local_work import LocalWork
 from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.passes import Passes
 from fedsim.errors import require
 from fedsim.exchange.message import MessageLayout
 from fedsim.exchange.uplink import Uplink
@@ -18,7 +25,9 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
 from fedsim.needs import Needs
 from fedsim.orders import order_of
-from fedsim.state.layout import Layout
+from fedsim.startup.made_up import MadeUp
+from fedsim.startup.step_checks import check_steps
+from fedsim.state.layout import Layout, personal_in
 from fedsim.state.received import read_by_clients, takes_rows
 from fedsim.state.schema import ClientSchema
 from fedsim.state.server import ServerState
@@ -77,9 +86,20 @@ def build_problem(experiment: Experiment, device: torch.device) -> Problem:
         module.to(device, dtype)
         forward = Forward(module, task)
         layout = (
-            _study(forward, feed, experiment) if is_users else Layout(forward, settings.algorithm.personal)
+            _study(forward, feed, experiment)
+            if is_users
+            else Layout(forward, personal_in(module, settings.algorithm))
         )
-    require(layout.shared["weights"], f"{settings.label} keeps all of this model's weights personal")
+    needs = Needs.of(settings.algorithm)
+    # With `personal_layers` it is a choice. With `personal`, a test that every module passes is a slip.
+    require(
+        layout.shared["weights"] or "personal_layers" in needs.hooks,
+        f"{settings.label} keeps all of this model's weights personal",
+    )
+    if is_users and "personal_layers" in needs.hooks and layout.shared["weights"]:
+        is_personal = personal_in(module, settings.algorithm)
+        if is_personal(head(module)):
+            require_head_runs_last(forward, feed.spread(3))
     return Problem(layout, feed, is_users)
 
 
@@ -96,10 +116,13 @@ def _study(forward: Forward, feed: Feed, experiment: Experiment) -> Layout:
             forward.adapt(take(samples, slice(3)))
         hidden = HiddenState(forward, samples)
     forward.set_training(True)
-    return Layout(forward, experiment.settings.algorithm.personal, hidden.carried, hidden.require_unchanged)
+    return Layout(
+        forward, personal_in(module, experiment.settings.algorithm), hidden.carried, hidden.require_unchanged
+    )
 
 
-def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
+def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None) -> AlgorithmState:
+    """Without the `feed`, hooks that use their clients' data are refused."""
     settings = experiment.settings
     algorithm = settings.algorithm
     seed = settings.rounds.seed
@@ -109,7 +132,10 @@ def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
     averages_statistics = not keeps_model and not settings.stages.dp_clip
     torch.manual_seed(derive(seed, "start"))
     with usercode.user_errors(settings.label):
-        server = ServerState(layout, algorithm, clients, seed, averages_statistics)
+        made_up = MadeUp(layout, feed, experiment.dataset.classes) if feed else None
+        server = ServerState(layout, algorithm, clients, seed, averages_statistics, made_up)
+        if made_up and ("loss" in server.hooks.defined or server.hook_facts.takes_passes):
+            server.hook_facts = replace(server.hook_facts, ignores_filler=check_steps(server.hooks, made_up))
 
     def uplink_for(name: str, shapes: dict[str, torch.Size]) -> Uplink:
         message = MessageLayout(shapes, server.statistics)
@@ -139,6 +165,26 @@ def build_state(experiment: Experiment, layout: Layout) -> AlgorithmState:
         received=_received(server, settings.label),
     )
     return AlgorithmState(server, schema, uplink, gradient_uplink)
+
+
+def local_work(
+    experiment: Experiment, problem: Problem, server: ServerState, engine: Engine, facts: ModelFacts
+) -> LocalWork:
+    settings = experiment.settings
+    passes = Passes(engine)
+    data = ClientData(experiment, problem.feed, passes, facts)
+    keeps_model = order_of(server.hooks.algorithm).keeps_model
+    return LocalWork(
+        server.hooks, server.hook_facts, passes, data, RowOptimizer(settings.optimizer), keeps_model
+    )
+
+
+def score_names(problem: Problem, state: AlgorithmState) -> tuple[str, ...]:
+    """Of all that a training step adds up: the task's scores, and then what the algorithm logs."""
+    logged = state.server.hook_facts.step_logs
+    for name in logged:
+        require(name not in problem.scores, f"clients.log({name!r}): the task has a score of that name")
+    return *problem.scores, *logged
 
 
 def _received(server: ServerState, name: str) -> Rows:

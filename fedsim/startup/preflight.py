@@ -34,11 +34,13 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
         placement = replace(placement, threads=1)
 
     problem = build_problem(experiment, torch.device("cpu"))
-    state = build_state(experiment, problem.layout)
+    state = build_state(experiment, problem.layout, problem.feed)
     verdicts = CachedVerdicts(experiment, problem)
     samples = problem.feed.spread(probe.SAMPLES)
     with usercode.user_errors(f"the model fails on a batch of shape {[3, *experiment.dataset.input_shape]}"):
         facts = verdicts.model_facts(partial(probe.find_facts, problem.layout, samples))
+    if not state.server.hook_facts.ignores_filler:
+        facts = replace(facts, ignores_filler=False, mixes_only_in_batch_norm=False)
     require(
         not (settings.stages.dp_clip and facts.changes_buffers),
         "what this model changes as it runs, such as BatchNorm's running statistics, would leave each client "

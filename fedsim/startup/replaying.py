@@ -11,6 +11,7 @@ from fedsim.settings.run import RunSettings
 from fedsim.startup.build import AlgorithmState
 from fedsim.state.hooks import Hooks
 from fedsim.state.layout import Layout
+from fedsim.state.rehearsal import rehearse
 
 
 def make_graphs(
@@ -28,7 +29,7 @@ def make_graphs(
         eager.add("send")
     if _keeps_python_state(state.server.hooks):
         eager |= {"send", "update"}
-        if state.server.hooks.algorithm.overrides("correct"):
+        if state.server.hooks.defined & {"correct", "loss"}:
             eager.add("step")
             note("Steps run without CUDA graphs: the algorithm keeps state in Python, outside `state`")
     elif not facts.is_steady("correct"):
@@ -59,7 +60,7 @@ def _keeps_python_state(hooks: Hooks) -> bool:
     vars(holder)["algorithm"] = hooks.algorithm
     vars(holder)["its class"] = type(hooks.algorithm)
     before = Snapshot(holder)
-    hooks.rehearse()
+    rehearse(hooks)
     has_iterator = any(isinstance(value, Iterator) for value in before.values.values())
     changed = bool(before.differences(Snapshot(holder)))
     before.restore()

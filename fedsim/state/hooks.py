@@ -5,9 +5,8 @@ so that stored rows and CUDA graphs see it.
 """
 
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -16,52 +15,41 @@ from torch import Tensor
 from fedsim.algorithm import Algorithm, Clients, Message, Server
 from fedsim.cohort import Candidates, Inbox
 from fedsim.errors import require
+from fedsim.local import LocalData
+from fedsim.needs import Needs
+from fedsim.state.logged import Logged
 from fedsim.util.seeding import derive, reseeded
 
-_PROGRESS = ("cohort", "fraction", "lr", "round", "epoch")
+PROGRESS = ("cohort", "fraction", "lr", "round", "epoch")
 """The server's numbers that change between rounds."""
 _ASSIGNMENTS = {
+    "receive": "clients.x = ...",
     "init": 'server.state["u"] = ...',
     "correct": "clients.grad = ...",
     "update": "server.x = ...",
 }
-
-
-@dataclass(frozen=True)
-class HookFacts:
-    """What a dry round showed."""
-
-    shapes: dict[str, torch.Size]
-    """Of one client's messages."""
-    reads: dict[str, set[str]]
-    """What each hook read of the server: `lr`, `state/c` and so on."""
-
-    def is_steady(self, hook: str) -> bool:
-        """Whether it does the same in every round, since it reads none of the numbers that change."""
-        return self.reads[hook].isdisjoint(_PROGRESS)
-
-    def steady_reads(self, hook: str) -> set[str]:
-        """What a hook is known to read even in a replayed graph, where nothing can watch it."""
-        return self.reads[hook] if self.is_steady(hook) else set()
-
-    @property
-    def reads_epoch(self) -> bool:
-        """A user's own loop must then supply it."""
-        return any("epoch" in reads for reads in self.reads.values())
+Dry = Callable[[str, int], LocalData]
+"""Stands in for clients' data in `init` and in a rehearsal, given the hook and the number of clients."""
 
 
 class Hooks:
     """An algorithm and its server. It guards what each hook may change, and notes what clients read."""
 
-    def __init__(self, algorithm: Algorithm, x: Tensor, clients: int, seed: int = 0) -> None:
+    def __init__(
+        self, algorithm: Algorithm, x: Tensor, clients: int, seed: int = 0, dry: Dry | None = None
+    ) -> None:
         self.algorithm = algorithm
-        self._name = type(algorithm).__name__
+        self.defined = Needs.of(algorithm).hooks
+        self.dry: Dry = dry or (lambda hook, clients: LocalData())
+        self.logged = Logged(x.device)
+        self.name = type(algorithm).__name__
         self._seed = seed
         self._corrects = algorithm.overrides("correct")
         self.server = Server(x, clients)
         self.reads: set[str] = set()
         """What clients have read of the server since this was cleared: `lr`, `state/c` and so on."""
         first = blank_clients(x[None].clone())
+        first.local = self.dry("init", 1)
         with self.same_draws("init"):
             self._edit("init", first, self.server)
         self.server.x = x.copy_(self.server.x)
@@ -70,18 +58,75 @@ class Hooks:
         for name, value in first.state.items():
             require(
                 value.shape[:1] == (1,),
-                f"{self._name}.init: clients.state[{name!r}] needs one row for each client, "
+                f"{self.name}.init: clients.state[{name!r}] needs one row for each client, "
                 f"as clients.zeros() has, not the shape {list(value.shape)}",
             )
         self.initial = first.state
         """The one row of state that every client starts from."""
+
+    def receive(self, clients: Clients) -> None:
+        if "receive" in self.defined:
+            held = _Held(clients, "x")
+            with self._read_only_server(self.reads, clients) as server:
+                self._edit("receive", clients, server)
+            held.restore(f"{self.name}.receive")
+
+    def loss(self, clients: Clients, width: int) -> Tensor:
+        """For a batch of so many samples. Call it with gradients on."""
+        held = _Held(clients)
+        with self._read_only_server(self.reads, clients) as server:
+            losses = self.algorithm.loss(clients, server)
+        found = list(losses.shape) if isinstance(losses, Tensor) else losses
+        require(
+            found == [len(clients.lr), width],
+            f"{self.name}.loss must return a loss for each sample, [clients, batch], which here is "
+            f"{[len(clients.lr), width]}, not {found}. Give a term for a whole client the shape [clients, 1]",
+        )
+        require(
+            losses.requires_grad,
+            f"{self.name}.loss has no gradient. Start from clients.batch.forward(), without weights",
+        )
+        with torch.no_grad():
+            held.restore(f"{self.name}.loss")
+        # State that had joined the graph would keep every step's activations alive.
+        require(
+            not any(value.requires_grad for value in clients.state.values()),
+            f"{self.name}.loss puts a value with a gradient into clients.state; call .detach() on it",
+        )
+        return losses.to(clients.lr.dtype)
+
+    def local_model(self, clients: Clients) -> tuple[Tensor, Tensor | None]:
+        """[n, P] weights to score clients with, and [n, S] statistics if they are not the clients' own."""
+        if "local_model" not in self.defined:
+            return clients.x, None
+        before = _versions(clients.x, clients.state)
+        with self._read_only_server(set(), clients) as server:
+            model = self.algorithm.local_model(clients, server)
+        x, statistics = model if isinstance(model, tuple) else (model, None)
+        require(
+            _versions(clients.x, clients.state) == before,
+            f"{self.name}.local_model changes the clients, so evaluating would change the run; use copies",
+        )
+        require(
+            isinstance(x, Tensor)
+            and x.shape == clients.x.shape
+            and (statistics is None or statistics.shape == clients.statistics.shape),
+            f"{self.name}.local_model must return weights like clients.x, or a pair of those and "
+            "statistics like clients.statistics",
+        )
+        return x, statistics
+
+    def classify(self, features: Tensor) -> Tensor:
+        """[sample, classes] scores for one client's [sample, ...] features."""
+        with self._read_only_server(set()) as server:
+            return self.algorithm.classify(server, features)
 
     def correct(self, clients: Clients) -> None:
         if self._corrects:
             held = _Held(clients, "x", "grad")
             with self._read_only_server(self.reads, clients) as server:
                 self._edit("correct", clients, server)
-            held.restore(f"{self._name}.correct")
+            held.restore(f"{self.name}.correct")
 
     def send(self, clients: Clients) -> Message:
         held = _Held(clients, "x")
@@ -90,12 +135,12 @@ class Hooks:
         require(
             isinstance(message, dict)
             and all(isinstance(v, Tensor) and v.shape[:1] == clients.x.shape[:1] for v in message.values()),
-            f"{self._name}.send must return a dict of tensors with one row for each client",
+            f"{self.name}.send must return a dict of tensors with one row for each client",
         )
         # The message may be an old value that is about to be overwritten.
         copy = bool(held.replaced())
         message = {name: value.to(clients.x.dtype, copy=copy) for name, value in message.items()}
-        held.restore(f"{self._name}.send")
+        held.restore(f"{self.name}.send")
         return message
 
     def update(self, mean: Message, lr: float, reads: set[str] | None = None) -> None:
@@ -104,14 +149,16 @@ class Hooks:
         server.lr = lr
         held = _Held(server, "x")
         self._edit("update", server, mean)
-        held.restore(f"{self._name}.update")
+        held.restore(f"{self.name}.update")
+        self.logged.write(server.logged)
 
     def aggregate(self, inbox: Inbox) -> Message:
         server = _WatchedServer(self.server, set())
         held = _Held(server, "x")
         with self.same_draws("aggregate"):
             message = self.algorithm.aggregate(server, inbox)
-        held.restore(f"{self._name}.aggregate")
+        held.restore(f"{self.name}.aggregate")
+        self.logged.write(server.logged)
         return message
 
     def select(self, candidates: Candidates) -> Tensor:
@@ -123,42 +170,12 @@ class Hooks:
             weights = self.algorithm.global_model(server)
         require(
             isinstance(weights, Tensor) and weights.shape == self.server.x.shape,
-            f"{self._name}.global_model must return a tensor with the shape of server.x",
+            f"{self.name}.global_model must return a tensor with the shape of server.x",
         )
         return weights
 
-    def rehearse(self) -> HookFacts:
-        """Run each hook once on copies, for two clients, and refuse what would go silently wrong."""
-        real = self.server
-        state = {name: value.clone() for name, value in real.state.items()}
-        self.server = Server(real.x.clone(), real.clients, lr=1.0, state=state)
-        try:
-            return self._dry_round()
-        finally:
-            self.server = real
-            self.reads = set()
-
-    def _dry_round(self) -> HookFacts:
-        clients = blank_clients(self.server.x.repeat(2, 1), _WatchedClients)
-        clients.state = {name: torch.cat([row, row]) for name, row in self.initial.items()}
-        client_reads = cast(_WatchedClients, clients).reads = set()
-        reads: dict[str, set[str]] = {hook: set() for hook in ("correct", "send", "lockstep", "update")}
-        self.reads = reads["correct"]
-        self.correct(clients)
-        require(
-            "reach" not in client_reads,
-            f"{self._name}.correct reads clients.reach, which is known only in `send`; use clients.lr",
-        )
-        self.reads = reads["send"]
-        message = self.send(clients)
-        with self._read_only_server(reads["lockstep"]) as server:
-            self.algorithm.lockstep(server)
-        with self.same_draws("update"):
-            self.update({name: value.mean(0) for name, value in message.items()}, 1.0, reads["update"])
-        return HookFacts({name: value.shape[1:] for name, value in message.items()}, reads)
-
-    def in_lockstep(self) -> bool:
-        with self._read_only_server(set()) as server:
+    def in_lockstep(self, reads: set[str] | None = None) -> bool:
+        with self._read_only_server(set() if reads is None else reads) as server:
             return bool(self.algorithm.lockstep(server))
 
     @contextmanager
@@ -172,19 +189,20 @@ class Hooks:
                 name: clients.received.get(f"state/{name}", own) for name, own in state.data.items()
             }
         server.state = cast(dict[str, Tensor], state)
-        before = _versions(server.x, state.data)
+        before = _versions(server.unwatched_x, state.data)
         yield server
         require(
-            _versions(server.x, state.data) == before,
-            f"{self._name} changes the server in a hook that may only read it; "
+            _versions(server.unwatched_x, state.data) == before,
+            f"{self.name} changes the server in a hook that may only read it; "
             "only `init`, `aggregate` and `update` may",
         )
+        require(not server.logged, f"{self.name} calls server.log outside `update`; a step has clients.log")
 
     def _edit(self, hook: str, *arguments: object) -> None:
         """A hook that returned its result, in the manner of optax, would silently have no effect."""
         require(
             getattr(self.algorithm, hook)(*arguments) is None,
-            f"{self._name}.{hook} returns a value, which nothing reads; "
+            f"{self.name}.{hook} returns a value, which nothing reads; "
             f"assign it instead, as in `{_ASSIGNMENTS[hook]}`",
         )
 
@@ -197,14 +215,18 @@ class _WatchedServer(Server):
     """A copy of a server, on the same tensors, that notes which of its changing numbers are read."""
 
     def __init__(self, server: Server, reads: set[str]) -> None:
-        progress = {name: getattr(server, name) for name in _PROGRESS}
+        progress = {name: getattr(server, name) for name in PROGRESS}
         super().__init__(server.x, server.clients, state=server.state, **progress)
         self._reads = reads
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _PROGRESS:
+        if name in PROGRESS or name == "x":
             self._reads.add(name)
         return object.__getattribute__(self, name)
+
+    @property
+    def unwatched_x(self) -> Tensor:
+        return object.__getattribute__(self, "x")
 
 
 class _WatchedState(UserDict[str, Tensor]):
@@ -220,15 +242,6 @@ class _WatchedState(UserDict[str, Tensor]):
 
     def __or__(self, other: Any) -> Any:
         return dict(self) | other
-
-
-class _WatchedClients(Clients):
-    reads: set[str]
-
-    def __getattribute__(self, name: str) -> Any:
-        if name == "reach":
-            self.reads.add(name)
-        return object.__getattribute__(self, name)
 
 
 def _versions(x: Tensor, state: dict[str, Tensor]) -> list[tuple[int, int]]:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from fedsim.adapter.forward import Forward
 from fedsim.adapter.hidden_state import usual_kind
 from fedsim.adapter.snapshot import Place
+from fedsim.algorithm import Algorithm
+from fedsim.errors import require
+from fedsim.needs import Needs
 from fedsim.util.tensors import Rows
 
 Views = dict[str, list[Tensor]]
@@ -143,10 +146,13 @@ class Layout:
         return {kind: [slot.view(rows[kind]) for slot in self.slots[kind]] for kind in KINDS}
 
     def parts(self, rows: Mapping[str, Tensor]) -> Rows:
-        """Views of the shared columns under each kind's name, and of the personal ones under `own/kind`."""
+        """Views of the shared columns under each kind's name, and of the personal ones under `own/kind`.
+
+        Empty ones are left out, but for the shared weights.
+        """
         shared = {kind: rows[kind][:, : self.shared[kind]] for kind in KINDS}
         own = {f"own/{kind}": rows[kind][:, self.shared[kind] :] for kind in KINDS}
-        return {key: part for key, part in (shared | own).items() if part.shape[1]}
+        return {key: part for key, part in (shared | own).items() if part.shape[1] or key == "weights"}
 
     def state_dict(self, rows: Rows) -> dict[str, Any]:
         """The first row as a plain `state_dict` on the CPU."""
@@ -165,6 +171,23 @@ class Layout:
                     moved = replace(slot, span=slice(slot.span.start - start, slot.span.stop - start))
                     state |= moved.entries(own[f"own/{kind}"][None])
         return {name: value for name, value in state.items() if name in self._constants}
+
+
+def personal_in(model: nn.Module, algorithm: Algorithm) -> Callable[[nn.Module], bool]:
+    """Tells whether the algorithm keeps one of this model's modules on each client."""
+    if "personal_layers" not in Needs.of(algorithm).hooks:
+        return algorithm.personal
+    chosen = algorithm.personal_layers(model)
+    layers = [chosen] if isinstance(chosen, nn.Module) else chosen
+    layers = list(layers) if isinstance(layers, Iterable) else [layers]
+    modules = list(model.modules())
+    # A slice of a Sequential is a new container for the model's own layers.
+    inner = {each for layer in layers if isinstance(layer, nn.Module) for each in layer.modules()}
+    require(
+        all(isinstance(layer, nn.Module) and not {*layer.modules()}.isdisjoint(modules) for layer in layers),
+        f"{type(algorithm).__name__}.personal_layers must return a list of the model's own modules",
+    )
+    return inner.__contains__
 
 
 def _usual(model: nn.Module) -> Iterator[tuple[Place, str]]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from fedsim.algorithm import Algorithm
-from fedsim.state.hooks import Hooks
+from fedsim.state.hooks import Dry, Hooks
 from fedsim.state.layout import KINDS, STATISTICS, Layout
+from fedsim.state.rehearsal import rehearse
 from fedsim.util.tensors import Rows
 
 
@@ -24,7 +25,13 @@ class ServerState:
     """
 
     def __init__(
-        self, layout: Layout, algorithm: Algorithm, clients: int, seed: int, averages_statistics: bool
+        self,
+        layout: Layout,
+        algorithm: Algorithm,
+        clients: int,
+        seed: int,
+        averages_statistics: bool,
+        dry: Dry | None = None,
     ) -> None:
         self.model = layout.read()
         """One row of each kind. Its personal columns keep their first values."""
@@ -43,12 +50,13 @@ class ServerState:
         self._algorithm = algorithm
         self._clients = clients
         self._seed = seed
+        self._dry = dry
         self.start_algorithm()
-        self.hook_facts = self.hooks.rehearse()
+        self.hook_facts = rehearse(self.hooks)
 
     def start_algorithm(self) -> None:
         """Call the algorithm's `init` on the model as it is now."""
-        self.hooks = Hooks(self._algorithm, self.shared["weights"][0], self._clients, self._seed)
+        self.hooks = Hooks(self._algorithm, self.shared["weights"][0], self._clients, self._seed, self._dry)
 
     def download(self, with_statistics: bool) -> Download:
         """Clients that keep their models take statistics only once, since the server's never move."""

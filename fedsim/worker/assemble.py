@@ -21,7 +21,7 @@ from fedsim.experiment.privacy import new_secret
 from fedsim.orders import order_of
 from fedsim.process.spec import WorkerSpec
 from fedsim.startup import tuning
-from fedsim.startup.build import AlgorithmState, Problem, build_problem, build_state
+from fedsim.startup.build import AlgorithmState, Problem, build_problem, build_state, local_work, score_names
 from fedsim.startup.choice.way_choice import Choice, choose_way
 from fedsim.startup.memory import Footprint, evaluation_batch, gpu_room
 from fedsim.startup.replaying import make_graphs
@@ -61,7 +61,7 @@ def assemble(
     problem = build_problem(experiment, device)
     layout = problem.layout
     replicas.start_alike(replicas.module_tensors(layout.module), group)
-    state = build_state(experiment, layout)
+    state = build_state(experiment, layout, problem.feed)
     server = state.server
     tuning.configure_kernels()
     replicas.start_alike(server.tensors() | state.schema.algorithm, group)
@@ -80,12 +80,13 @@ def assemble(
     store = _make_store(spec, problem, state, choice, control)
     facts = spec.preflight.model_facts
     optimizer = RowOptimizer(settings.optimizer, layout, engine.bf16)
+    local = local_work(experiment, problem, server, engine, facts)
     clients = HostedClients(
         experiment.plan,
         Batches(experiment.plan, experiment.members, no_lone=facts.smallest_batch > 1),
         store,
-        Trainer(engine, facts, optimizer, server.hooks, problem.feed, graphs, choice.low_rank_slots),
-        TrainMetrics(problem.scores, device, earlier["history"]["round"] if earlier else 0),
+        Trainer(engine, facts, optimizer, server.hooks, problem.feed, graphs, choice.low_rank_slots, local),
+        TrainMetrics(score_names(problem, state), device, earlier["history"]["round"] if earlier else 0),
         graphs,
         control,
     )
@@ -125,7 +126,7 @@ def _make_store(
     room = gpu_room(spec.preflight.placement, layout.device)
     wave = choice.wave
     width = max(footprint.batch, facts.smallest_batch)
-    shape = WaveShape(wave, int(plan.steps.max()), width, len(problem.scores))
+    shape = WaveShape(wave, int(plan.steps.max()), width, len(score_names(problem, state)))
 
     fits = room is None or footprint.store_fits(group.size, choice.way, wave, room)
     hosted = int((assign_workers(plan.samples, group.size) == group.rank).sum())

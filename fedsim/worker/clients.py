@@ -88,6 +88,8 @@ class HostedClients:
         """Take the drawn steps at these [step, client] rates, and count their scores."""
         seed_everything(derive(self._plan.settings.seed, "dropout", *when, int(wave.ids[0])))
         self.trainer.begin(wave, rates, draws)
+        if self.trainer.local:
+            self.trainer.local.start(wave, len(rates), *when)
         self.trainer.train(wave, draws, self._control.beat, update)
         count = partial(self.metrics.add, wave.views.tensors["scores"])
         self._graphs.run(("count", wave.rows, len(wave)), count, self.metrics.tensors)

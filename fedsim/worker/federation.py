@@ -78,6 +78,7 @@ class Federation:
         server.cohort = plan.expected_cohort if plan.poisson else len(cohort)
         server.fraction = plan.participation if plan.poisson else plan.fraction(cohort)
         self.server.hooks.reads = set(self.server.hook_facts.steady_reads("correct"))
+        self.server.hooks.logged.clear()
 
     def _end_round(self) -> None:
         metrics = self.clients.metrics
@@ -89,13 +90,14 @@ class Federation:
         exchange = self.lockstep.exchange if self.lockstep and in_lockstep else self.rounds.exchange
         buffers = self.server.statistics.get("buffers")
         statistics = 0 if buffers is None else buffers.nbytes
+        weights = self.server.hooks.server.x.nbytes if self.server.hook_facts.downloads_x else 0
         means = 1 if in_lockstep else self.rounds.means_started
         usual = Round(
             number=round_index + 1,
             clients=cohort,
             steps=self.plan.steps[cohort],
             up=means * (exchange.uplink.nbytes + statistics),
-            down=means * (self.server.hooks.server.x.nbytes + statistics),
+            down=means * (weights + statistics),
             mode=Lockstep.mode if in_lockstep else self.rounds.order.mode,
             summable=exchange.uplink.summable,
         )

@@ -161,7 +161,7 @@ class RoundWorker:
 
     def _written_by_update(self, mean: Tensor) -> Rows:
         # The hook may use the mean as scratch.
-        return self._server.tensors() | {"mean": mean}
+        return self._server.tensors() | self._server.hooks.logged.tensors() | {"mean": mean}
 
     def _update(self, mean: Tensor, rate: float) -> None:
         self._server.hooks.update(self.exchange.layout.unpack(mean), rate)

@@ -142,6 +142,7 @@ class Simulation:
             self._clock.advance(booked)
             if self._log:
                 self._log.round(booked)
+        history.algorithm = self._federation.server.hooks.logged.read()
         self._report(events.Progress(history.round, history.samples, scores))
         if decisions.any_failed:
             self._collect()
@@ -193,6 +194,7 @@ class Simulation:
             "wall_s": round(time.perf_counter() - self._started, 4),
             "sim_s": self._clock.seconds,
             **figures,
+            **history.algorithm,
         }
         if self._spec.preflight.privacy:
             row["epsilon"] = self._spec.preflight.privacy.epsilon[history.round]

@@ -67,7 +67,7 @@ def rig_for(folder, model):
 @torch.no_grad()
 def test_a_use_that_a_trial_step_would_not_show_keeps_the_copies(tmp_path, model, bf16, slots):
     rig = rig_for(tmp_path, model)
-    assert find_low_rank_slots(rig.experiment, rig.problem, bf16) == slots
+    assert find_low_rank_slots(rig.experiment, rig.problem, bf16, rig.state.server.hook_facts) == slots
 
 
 def test_a_client_that_diverged_leaves_nothing_for_the_next_in_its_row():

@@ -41,7 +41,7 @@ class Rig:
         self.problem = build_problem(self.experiment, CPU)
         self.layout = self.problem.layout
         self.feed = self.problem.feed
-        self.state = build_state(self.experiment, self.layout)
+        self.state = build_state(self.experiment, self.layout, self.feed)
         self.start = self.state.server.model
         """The first model's rows."""
         self.facts = probe.find_facts(self.layout, self.feed.spread(probe.SAMPLES))

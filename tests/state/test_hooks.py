@@ -5,6 +5,7 @@ import torch
 
 from fedsim import Algorithm, BadInput
 from fedsim.state.hooks import Hooks, blank_clients
+from fedsim.state.rehearsal import rehearse
 
 
 def hooks(**methods):
@@ -60,14 +61,14 @@ def test_state_never_aliases_the_model_and_numbers_become_tensors():
 )
 def test_what_would_go_silently_wrong_is_refused(methods, words):
     with pytest.raises(BadInput, match=words):
-        hooks(**{"init": declare} | methods).rehearse()
+        rehearse(hooks(**{"init": declare} | methods))
 
 
 @pytest.mark.parametrize("hook", ["init", "correct", "update"])
 def test_a_result_that_nothing_would_read_is_refused(hook):
     mine = type("Mine", (Algorithm,), {hook: lambda *arguments: torch.zeros(3)})()
     with pytest.raises(BadInput, match=f"Mine.{hook} returns a value"):
-        Hooks(mine, torch.zeros(3), clients=4).rehearse()
+        rehearse(Hooks(mine, torch.zeros(3), clients=4))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_result_that_nothing_would_read_is_refused(hook):
 )
 def test_a_rehearsal_sees_what_is_read_and_leaves_no_trace(methods, read, in_steps, epoch):
     mine = hooks(init=declare, **methods)
-    facts = mine.rehearse()
+    facts = rehearse(mine)
     assert facts.steady_reads("correct") == {f"state/{name}" for name in read}
     assert facts.is_steady("correct") != in_steps
     assert facts.reads_epoch == epoch
@@ -93,7 +94,7 @@ def test_a_rehearsal_sees_what_is_read_and_leaves_no_trace(methods, read, in_ste
 
 def test_clients_may_not_change_the_server_in_a_later_round_either():
     mine = hooks(init=declare, correct=lambda _, c, s: s.round and s.state["c"].add_(1))
-    mine.rehearse()
+    rehearse(mine)
     mine.server.round = 1
     with pytest.raises(BadInput, match="changes the server"):
         mine.correct(blank_clients(torch.zeros(1, 3)))

@@ -89,7 +89,7 @@ class Trials:
 
     @property
     def _corrects(self) -> bool:
-        return self.state.server.hooks.algorithm.overrides("correct")
+        return self.state.server.hook_facts.edits_gradient
 
     def _shape(self, clients: int) -> WaveShape:
         plan = self.experiment.plan

@@ -94,7 +94,8 @@ class _Chooser:
         self._room = gpu_room(spec.preflight.placement, problem.layout.device)
         self._low_rank_slots: list[int] = []
         if isinstance(usual, Tuned):
-            everyones = group.all_gather(set(find_low_rank_slots(spec.experiment, problem, usual.bf16)))
+            own = find_low_rank_slots(spec.experiment, problem, usual.bf16, state.server.hook_facts)
+            everyones = group.all_gather(set(own))
             self._low_rank_slots = sorted(set.intersection(*everyones))
         weights = problem.layout.slots["weights"]
         shared = sum(weights[number].shape.numel() for number in self._low_rank_slots)
@@ -136,7 +137,9 @@ class _Chooser:
             found += self._sizes("grouped", self._largest)
             if has_narrow_kernel(self._problem.layout):
                 found += self._sizes("patches", self._largest)
-        if self._graphs.replays("step") and self._has_few_shapes():
+        # An algorithm's loss takes the outputs of all rows at once.
+        has_loss = "loss" in self._state.server.hooks.defined
+        if self._graphs.replays("step") and self._has_few_shapes() and not has_loss:
             found += self._sizes(
                 "streams", self._largest if settings.wave else min(self._largest, _MOST_ON_STREAMS)
             )

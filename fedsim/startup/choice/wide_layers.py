@@ -10,6 +10,7 @@ from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.experiment.experiment import Experiment
 from fedsim.orders import Order, order_of
 from fedsim.startup.build import Problem
+from fedsim.state.rehearsal import HookFacts
 from fedsim.tasks.batch import Batch, take
 from fedsim.tasks.built_in import trial_batch
 from fedsim.util.seeding import reseeded
@@ -24,7 +25,7 @@ _RATE = 0.01
 _LIMIT = 0.03
 
 
-def find_low_rank_slots(experiment: Experiment, problem: Problem, bf16: bool) -> list[int]:
+def find_low_rank_slots(experiment: Experiment, problem: Problem, bf16: bool, hooks: HookFacts) -> list[int]:
     """The weights, by number, for which `LowRankLayers` saves work and is seen to take the right steps."""
     layout = problem.layout
     plan = experiment.plan
@@ -32,9 +33,9 @@ def find_low_rank_slots(experiment: Experiment, problem: Problem, bf16: bool) ->
     algorithm = settings.algorithm
     order = order_of(algorithm)
     start_alike = type(order).receive is Order.receive and not order.starts_differ
-    descends = RowOptimizer(settings.optimizer).is_plain_descent and not algorithm.overrides("correct")
+    descends = RowOptimizer(settings.optimizer).is_plain_descent and not hooks.edits_gradient
     has_waves = not settings.engine.deterministic and settings.engine.wave != 1 and plan.cohort_size > 1
-    if not (start_alike and descends and has_waves):
+    if not (start_alike and hooks.starts_from_server and descends and has_waves):
         return []
     rank = int(plan.steps.max()) * max(int(plan.batch.max()), 2)
     return [

@@ -1,0 +1,55 @@
+"""`clients.batch`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsim.engine.passes import ForwardPass, Passes
+from fedsim.errors import BadInput
+from fedsim.tasks.batch import Batch
+from fedsim.util.tensors import Rows
+
+NO_OWN_PASS = (
+    "forward() without weights is the pass that clients train on, which only `loss` has, on clients.batch; "
+    "write forward(clients.x) for a frozen one"
+)
+NO_GRADIENT = "`loss` cannot call gradient(), which calls `loss`; edit the gradient in `correct`"
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """A `fedsim.local.LocalBatch`, which has the docstrings."""
+
+    _passes: Passes
+    _batch: Batch
+    _own: ForwardPass | None
+    _model_at: Callable[[Tensor, Tensor | None], Rows]
+    _gradient: Callable[[Batch, Tensor, Tensor | None], Tensor] | None
+
+    @property
+    def data(self) -> dict[str, Tensor]:
+        return self._batch.fields
+
+    @property
+    def real(self) -> Tensor:
+        batch = self._batch
+        if batch.real is not None:
+            return batch.real
+        return torch.ones(batch.clients, batch.width, dtype=torch.bool, device=batch.fields["x"].device)
+
+    def forward(self, x: Tensor | None = None, statistics: Tensor | None = None) -> ForwardPass:
+        if x is not None:
+            return self._passes.frozen(self._model_at(x, statistics), self._batch)
+        if self._own is None:
+            raise BadInput(NO_OWN_PASS)
+        return self._own
+
+    def loss(self, output: Tensor) -> Tensor:
+        return self._passes.engine.losses(output, self._batch)
+
+    def gradient(self, x: Tensor, statistics: Tensor | None = None) -> Tensor:
+        if self._gradient is None:
+            raise BadInput(NO_GRADIENT)
+        return self._gradient(self._batch, x, statistics)
