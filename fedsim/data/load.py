@@ -10,11 +10,10 @@ import numpy as np
 from fedsim.data import scaling, store, subsets
 from fedsim.data.cache import cached
 from fedsim.data.dataset import PAD, Dataset, digest
-from fedsim.data.readers import downloads, npz, synthetic
-from fedsim.data.readers.arrays import Arrays, number_owners
+from fedsim.data.readers import downloads, sources, synthetic, tff
+from fedsim.data.readers.arrays import number_owners
 from fedsim.data.settings import CUSTOM, DATASETS, DataSettings
 from fedsim.errors import BadInput, require
-from fedsim.util import usercode
 
 AUGMENTED = ("cifar10", "cifar100")
 
@@ -34,14 +33,11 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
         raise BadInput(
             f"the data set does not fit in memory ({error}); use fewer or smaller samples"
         ) from error
+    _check_used(settings, dataset)
     augment = settings.dataset in AUGMENTED if settings.augment is None else settings.augment
     require(
         dataset.images or not augment,
         "--augment crops and flips uint8 images, and these inputs are not; use --no-augment",
-    )
-    require(
-        not augment or dataset.task != "segmentation",
-        "--augment would crop and flip the images but not their masks; use --no-augment",
     )
     require(
         not augment or min(dataset.input_shape[1:]) > PAD,
@@ -54,18 +50,38 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
     return replace(dataset, augment=augment, preprocessing=dataset.preprocessing | pixels | classes)
 
 
+def _check_used(settings: DataSettings, dataset: Dataset) -> None:
+    """Refuse the flags that this data has no use for."""
+    shape = dataset.input_shape
+    require(
+        settings.context is None or shape == (settings.context,),
+        f"--context cuts text into samples, and these have the shape {shape} already; drop it",
+    )
+    require(
+        settings.image_size is None or shape[-2:] == (settings.image_size,) * 2,
+        f"--image-size scales image files and Pillow images, and these are arrays of shape {shape}; drop it",
+    )
+    # A Hugging Face model lends its tokenizer whatever the data is.
+    require(
+        settings.tokenizer not in ("characters", "words") or "tokenizer" in dataset.preprocessing,
+        "--tokenizer is for text, and this data is not; drop it",
+    )
+
+
 def _prepared(settings: DataSettings, folder: Path) -> Dataset:
-    if settings.dataset in DATASETS:
-        dataset = _built_in(settings, folder)
-        require(
-            settings.targets in (None, CUSTOM, dataset.task),
-            f"{settings.dataset} is for {dataset.task}, not for {settings.targets}; drop --task",
-        )
-        dataset = replace(dataset, label_values=tuple(range(dataset.classes)) or None)
-        return _carve(dataset, settings, folder / "carved")
-    arrays = _read_own(settings)
-    dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved")
-    return scaling.standardise(dataset, arrays.numbers, settings.normalize)
+    if settings.dataset not in DATASETS:
+        arrays = sources.read(settings)
+        dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved")
+        return scaling.standardise(dataset, arrays.numbers, settings.normalize)
+    task = "language" if settings.dataset == "shakespeare" else "classification"
+    require(
+        settings.targets in (None, CUSTOM, task),
+        f"{settings.dataset} is for {task}, not for {settings.targets}; drop --task",
+    )
+    sources.refuse_flags(settings, settings.dataset, *sources.COLUMN_FLAGS, "test_file")
+    dataset = _built_in(settings, folder)
+    dataset = replace(dataset, label_values=tuple(range(dataset.classes)) or None)
+    return _carve(dataset, settings, folder / "carved")
 
 
 def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
@@ -73,51 +89,38 @@ def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
     if name == "synthetic":
         return cached(name, settings.root, scratch, synthetic.generate)
     require(not os.path.isfile(settings.root), f"--data-dir takes a folder, and {settings.root} is a file")
+    if name == "shakespeare":  # it is small, and its samples depend on --context and --tokenizer
+        return store.write(scratch / "whole", tff.shakespeare(settings, scratch))
+    if name == "femnist":
+        entry = tff.cache_name(name, settings.root)
+        return cached(entry, settings.root, scratch, lambda: tff.femnist(settings.root, scratch))
     root = downloads.find_root(name, settings.root)
     entry = downloads.cache_name(name, settings.root)
     return cached(entry, root, scratch, lambda: downloads.read(name, settings.root, scratch))
 
 
-def _read_own(settings: DataSettings) -> Arrays:
-    spec = settings.dataset
-    # These readers import torch and Pillow, which the other sources do without.
-    if usercode.is_reference(spec):
-        from fedsim.data.readers import functions
-
-        # Whoever has said how to augment, as every stored config has, expects no other augmentation.
-        return functions.read(spec, settings.targets, must_repeat=settings.augment is None)
-    require(os.path.exists(spec), f"no such data file or folder: {spec}")
-    if os.path.isdir(spec):
-        from fedsim.data.readers import folders
-
-        return folders.read(Path(spec))
-    return npz.read(Path(spec), settings.targets)
-
-
 def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
     """Apply the limits on samples, then hold out the validation split."""
-    sources = {"train": dataset.train, "test": dataset.test}
-    rows = {name: np.arange(len(split)) for name, split in sources.items()}
+    whole = {"train": dataset.train, "test": dataset.test}
+    rows = {name: np.arange(len(split)) for name, split in whole.items()}
     for name, limit in (("train", settings.train_samples), ("test", settings.test_samples)):
         if limit and limit < len(rows[name]):
-            rows[name] = subsets.pick(sources[name].groups, limit, f"{name} subset")
+            rows[name] = subsets.pick(whole[name].groups, limit, f"{name} subset")
     if settings.val_fraction:
         train = dataset.train
         kept = rows["train"]
         ids = None if train.owners is None else train.owners[kept]
         stay, held = subsets.hold_out(train.groups[kept], settings.val_fraction, ids)
-        sources["val"] = train
+        whole["val"] = train
         rows["train"] = kept[stay]
         rows["val"] = kept[held]
-    if all(len(rows[name]) == len(split) for name, split in sources.items()):
+    if all(len(rows[name]) == len(split) for name, split in whole.items()):
         return dataset
 
     # A subset may lose whole clients, and the others must still be numbered without gaps.
-    owners = number_owners(
-        *(None if s.owners is None else s.owners[rows[name]] for name, s in sources.items())
-    )
+    owners = number_owners(*(None if s.owners is None else s.owners[rows[name]] for name, s in whole.items()))
     splits = {}
-    for (name, split), ids in zip(sources.items(), owners, strict=True):
+    for (name, split), ids in zip(whole.items(), owners, strict=True):
         if len(rows[name]) < len(split) or ids is not None:
             samples = replace(store.read_split(split).take(rows[name]), owners=ids)
             split = store.write_split(folder, name, samples)

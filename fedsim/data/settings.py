@@ -18,8 +18,11 @@ DATASETS = {
     "mnist": "60,000 handwritten digits of 28×28",
     "fashion-mnist": "60,000 grey images of clothes, 28×28, in 10 classes",
     "emnist": "112,800 handwritten characters of 28×28 in 47 balanced classes",
+    "femnist": "671,585 handwritten characters of 28×28 in 62 classes, by 3,400 writers",
+    "shakespeare": "the lines of 715 roles in Shakespeare's plays, for next-character prediction",
     "synthetic": "10,000 generated images shaped like CIFAR-10; nothing to download",
 }
+WITH_CLIENTS = ("femnist", "shakespeare")
 TASKS = ("classification", "multilabel", "regression", "language", "segmentation")
 CUSTOM = "custom"
 """Stands for a user's task that extends no built-in one, and so gets its targets as they are."""
@@ -57,6 +60,8 @@ class DataSettings:
     """The column that names each row's client."""
     text_column: str | None = None
     """The column of text that is the model's input."""
+    ignore_columns: str | None = None
+    """Columns of a table that are no inputs, with commas between them."""
     test_file: str | None = None
     """The test set of a table or a text file (default: a fixed part of --dataset)."""
     tokenizer: str | None = None
@@ -95,7 +100,7 @@ class DataSettings:
         )
         positive(self, "train_samples", "test_samples", "context", "image_size")
         require(
-            kind != "natural" or self.dataset not in DATASETS,
+            kind != "natural" or self.dataset not in DATASETS or self.dataset in WITH_CLIENTS,
             f"{self.dataset} has no client ids, which --partition natural needs; "
             "use another partition, or a .npz with a `client` array",
         )
@@ -106,6 +111,18 @@ class DataSettings:
         if self.task is None or self.task in TASKS:
             return self.task
         return getattr(usercode.load(self.task), "targets", None) or CUSTOM
+
+    @property
+    def has_own_task(self) -> bool:
+        return self.task is not None and self.task not in TASKS
+
+    @property
+    def may_lack_targets(self) -> bool:
+        return self.targets in ("language", CUSTOM)
+
+    def keeps(self, field: str) -> bool:
+        """Whether a field beside the input and the target is read. Built-in tasks have a use for few."""
+        return self.has_own_task or (field == "attention_mask" and bool(self.task or self.tokenizer))
 
     def for_model(self, model: Any) -> "DataSettings":
         """These settings with a Hugging Face model's own tokenizer, unless one was chosen."""
@@ -121,7 +138,7 @@ class DataSettings:
 
 def has_own_clients(values: Mapping[str, Any]) -> bool:
     """Whether these flags choose data whose partition is `natural` by default."""
-    return bool(values.get("client_column"))
+    return bool(values.get("client_column")) or normalise_name(str(values.get("dataset"))) in WITH_CLIENTS
 
 
 def parse_partition(spec: str) -> tuple[str, float]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from fedsim.data.dataset import Dataset, Split, digest
 from fedsim.data.pieces import Rows, pieces
@@ -76,8 +77,12 @@ def write_array(path: Path, array: Rows) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         # np.save would report a full disk as a count of bytes, without the cause.
         np.lib.format.write_array_header_1_0(file, header)
-        for piece in pieces(array):
-            file.write(np.ascontiguousarray(piece, array.dtype).data)
+        with tqdm(
+            desc="Preparing the data", total=len(array), leave=False, disable=None, delay=1
+        ) as progress:
+            for piece in pieces(array):
+                file.write(np.ascontiguousarray(piece, array.dtype).data)
+                progress.update(len(piece))
 
 
 def _named(samples: Samples) -> dict[str, Rows | None]:

@@ -296,6 +296,7 @@ import sys, time
 from pathlib import Path
 import numpy as np
 from fedsim.data.readers import arrays
+from fedsim.data.readers.tidy import tidy
 from fedsim.data import cache
 
 def make():

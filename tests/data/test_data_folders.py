@@ -65,7 +65,7 @@ def test_splits_and_classes_are_told_apart(tmp_path, capsys, train, test, others
         ("* copy/*", "such as cat, dog in copy"),
         ("train test", "no training folder with a folder for each class"),
         ("train test/*", "no training folder with a folder for each class"),
-        ("images masks", "images would be taken for a class"),
+        ("images extra", "images would be taken for a class"),
         ("* pred", "pred would be taken for a class"),
         ("* test", "test would be taken for a class"),
         ("train/* holdout/*", "whether holdout .* is a test set"),

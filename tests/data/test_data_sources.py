@@ -104,6 +104,7 @@ def test_folder_refusals(tmp_path):
     fill(tmp_path / "set/test", classes=("cat", "Dog"))
     with pytest.raises(BadInput, match="such as 'Dog'"):
         load(tmp_path, tmp_path / "set")
+    (tmp_path / "set/test/Dog").rename(tmp_path / "set/test/dog")
     cut = tmp_path / "set/train/cat/1.PNG"
     cut.write_bytes(cut.read_bytes()[:80])
     with pytest.raises(BadInput, match=r"cannot read the image .*cat/1\.PNG"):

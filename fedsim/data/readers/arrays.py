@@ -1,6 +1,8 @@
 """The form in which every reader hands over its samples, and what all readers share."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from fedsim.data import pieces
 from fedsim.data.pieces import Lazy, Rows
-from fedsim.errors import require
+from fedsim.errors import BadInput, require
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,15 @@ class Arrays:
 def note(message: str) -> None:
     """Tell the user of a wait, or of a choice that was made for them."""
     print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Begin the message of a refusal with the file or function that it is about."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{source}: {error}") from None
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:

@@ -1,57 +1,153 @@
-"""Making arrays of what a function gives as the inputs, labels or clients of its training and test sets."""
+"""Making arrays of what a function gives as the inputs, labels, clients or other fields of its sets."""
 
+import zlib
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
+from fedsim.data.pieces import Lazy, Rows
+from fedsim.data.readers import pictures
 from fedsim.data.readers.pictures import Converter
+from fedsim.data.readers.spool import ArraySpool, ImageSpool
 from fedsim.errors import BadInput, require
 
 
-def snapshot(value: Any) -> np.ndarray | Image.Image:
-    """A copy of one sample's field, because a data set may fill the same buffer for every sample."""
-    return value.copy() if isinstance(value, Image.Image) else np.array(_from_torch(value))
+class Role(Enum):
+    """What a field is for. Any other field goes by its name, which thus cannot clash with these."""
+
+    INPUTS = "inputs"
+    LABELS = "labels"
+    CLIENTS = "clients"
+
+    def __str__(self) -> str:
+        return self.value
 
 
-def are_equal(one: np.ndarray | Image.Image, other: np.ndarray | Image.Image) -> bool:
-    """Whether two snapshots hold the same values. Missing values are equal, and are refused later."""
-    if isinstance(one, np.ndarray) and one.dtype == object:
-        return repr(one) == repr(other)
-    return one.tobytes() == other.tobytes()
+class Column:
+    """One field of a set, collected sample by sample."""
+
+    def __init__(self, which: str, role: Role | str, image_size: int | None) -> None:
+        self.images: ImageSpool | None = None
+        self._which = which
+        self._role = role
+        self._image_size = image_size
+        self._numbers: ArraySpool | None = None
+        self._others: list[Any] = []
+        """Text and Python objects."""
+        self._count = 0
+        self._shape: tuple[int, ...] = ()
+
+    def append(self, value: Any) -> None:
+        value = self._snapshot(value)
+        self._check_shape(value)
+        is_image = isinstance(value, Image.Image)
+        are_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        if not self._count:
+            self.images = ImageSpool() if is_image else None
+            self._numbers = ArraySpool() if are_numbers else None
+        if self.images is not None and is_image:
+            self.images.append(value)
+        elif self._numbers is not None and are_numbers:
+            self._numbers.append(value)
+        elif self.images is None and self._numbers is None and not is_image:
+            self._others.append(value)
+        else:
+            raise BadInput(f"{self._what} lack a value in sample {self._count}, or it is unlike sample 0's")
+        self._count += 1
+
+    def rows(self, converter: Converter) -> Rows:
+        images = self.images
+        if images is not None:
+            return Lazy(
+                np.arange(len(images)),
+                lambda rows: np.stack([converter.convert(images[row]) for row in rows]),
+            )
+        if self._numbers is not None:
+            return self._numbers.stacked()
+        if isinstance(self._others[0], str):
+            return np.array(self._others, object)
+        return without_objects(self._what, np.stack(self._others))
+
+    @property
+    def _what(self) -> str:
+        return f"the {self._which} {self._role}"
+
+    def _snapshot(self, value: Any) -> Any:
+        """A copy, because a data set may fill the same buffer for every sample."""
+        size = (self._image_size, self._image_size) if self._image_size else None
+        if isinstance(value, Image.Image) and self._role is Role.LABELS:
+            return pictures.mask_values(value, size)
+        if isinstance(value, Image.Image):
+            return ImageOps.fit(value, size) if size and size != value.size else value
+        is_text = isinstance(value, str) and self._role is Role.INPUTS
+        return value if is_text else np.array(_from_torch(value))
+
+    def _check_shape(self, value: Any) -> None:
+        is_image = isinstance(value, Image.Image)
+        shape = (value.height, value.width) if is_image else getattr(value, "shape", ())
+        if not self._count:
+            self._shape = shape
+        if shape != self._shape:
+            advice = "give --image-size" if is_image else "resize or pad them to one shape"
+            raise BadInput(
+                f"{self._which} sample {self._count} has shapes that differ from sample 0's: {shape} and "
+                f"{self._shape} in its {self._role}; {advice}"
+            )
 
 
-def shape_of(value: np.ndarray | Image.Image) -> tuple[int, ...]:
-    return (value.height, value.width) if isinstance(value, Image.Image) else value.shape
+def checksum(value: Any) -> int:
+    """Equal for two readings of a field that hold the same values, even missing ones."""
+    value = value if isinstance(value, Image.Image) else np.asarray(_from_torch(value))
+    is_object = isinstance(value, np.ndarray) and value.dtype == object
+    return zlib.crc32(repr(value).encode() if is_object else value.tobytes())
 
 
-def gather(column: Any) -> Any:
-    """The column as an array, a DataFrame, or a list with a snapshot for each sample."""
+def gather(which: str, role: Role | str, column: Any, image_size: int | None) -> Rows | pd.DataFrame | Column:
+    """A field of all the samples as an array, a DataFrame or a `Column`."""
     if isinstance(column, pd.DataFrame):
         return column
-    if isinstance(column, list | tuple | range):
-        return [snapshot(value) for value in column]
     if hasattr(column, "toarray"):  # a sparse matrix, as scikit-learn's encoders return
         return column.toarray()
-    array = np.asarray(_from_torch(column))
-    if array.dtype == object and array.ndim == 1:
-        return [snapshot(value) for value in array]
-    return array
+    if hasattr(column, "chunks") and role is Role.INPUTS:  # an array on disk, as h5py and Zarr give
+        return Lazy(column, np.asarray)
+    if not isinstance(column, list | tuple | range):
+        column = np.asarray(_from_torch(column))
+        is_text = column.dtype.kind == "U" and role is Role.INPUTS
+        if column.ndim != 1 or not (column.dtype == object or is_text):
+            return column
+    require(len(column), f"the {which} set is empty")
+    gathered = Column(which, role, image_size)
+    for value in column:
+        gathered.append(value)
+    return gathered
 
 
-def to_arrays(role: str, train: Any, test: Any) -> list[Any]:
+def to_arrays(role: Role | str, train: Any, test: Any) -> list[Any]:
     """Convert a gathered column of both sets together, so that they agree. None stays None."""
     if isinstance(train, pd.DataFrame) and isinstance(test, pd.DataFrame):
-        test = _same_columns(role, train, test)
+        test = _same_columns(str(role), train, test)
     converter = Converter()
     for column in (train, test):
-        for value in column if isinstance(column, list) else ():
-            if isinstance(value, Image.Image):
-                converter.survey(value)
+        for image in (column.images or ()) if isinstance(column, Column) else ():
+            converter.survey(image)
     converter.explain()
     return [_array(f"the training {role}", train, converter), _array(f"the test {role}", test, converter)]
+
+
+def without_objects(what: str, column: np.ndarray) -> np.ndarray:
+    """An array of Python objects as one of numbers or text."""
+    if column.dtype != object or not column.ndim:
+        return column
+    missing = pd.isna(column).reshape(len(column), -1).any(axis=1)
+    require(not missing.any(), f"{what} lack a value in sample {missing.argmax()}; drop or fill it")
+    try:
+        return np.array(column.tolist())
+    except ValueError:
+        raise BadInput(f"{what} differ in length; pad them to one") from None
 
 
 def check_order(which: str, columns: list[Any]) -> None:
@@ -77,23 +173,12 @@ def _same_columns(role: str, train: pd.DataFrame, test: pd.DataFrame) -> pd.Data
     return test[train.columns]
 
 
-def _array(what: str, column: Any, converter: Converter) -> np.ndarray | None:
-    if column is None:
-        return None
+def _array(what: str, column: Any, converter: Converter) -> Rows | None:
+    if isinstance(column, Column):
+        return column.rows(converter)
     if isinstance(column, pd.DataFrame):
         column = _from_frame(what, column)
-    if isinstance(column, list):
-        column = np.stack(
-            [
-                np.asarray(converter.convert(each)) if isinstance(each, Image.Image) else each
-                for each in column
-            ]
-        )
-    if column.dtype != object or not column.ndim:
-        return column
-    missing = pd.isna(column).reshape(len(column), -1).any(axis=1)
-    require(not missing.any(), f"{what} lack a value in sample {missing.argmax()}; drop or fill it")
-    return np.array(column.tolist())
+    return without_objects(what, column) if isinstance(column, np.ndarray) else column
 
 
 def _from_frame(what: str, frame: pd.DataFrame) -> np.ndarray:

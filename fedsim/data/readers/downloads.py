@@ -1,6 +1,7 @@
 """The public data sets, from the files of a torchvision root or from their publishers."""
 
 import errno
+import hashlib
 import http.client
 import os
 import shutil
@@ -39,10 +40,21 @@ _EMNIST_SPLIT = "balanced"
 
 
 @dataclass(frozen=True)
-class _Archive:
+class Archive:
+    """A file that a publisher offers."""
+
     name: str
     urls: list[str]
-    md5: str
+    checksum: str
+    """As in md5:HEX or sha256:HEX."""
+
+    def is_at(self, path: Path) -> bool:
+        kind, _, expected = self.checksum.partition(":")
+        with path.open("rb") as file:
+            return (
+                hashlib.file_digest(file, lambda: hashlib.new(kind, usedforsecurity=False)).hexdigest()
+                == expected
+            )
 
 
 def find_root(name: str, given: Path) -> Path:
@@ -81,7 +93,7 @@ def read(name: str, given: Path, scratch: Path) -> Arrays:
             _unpack(paths, Path(stage) / inside)
             return _arrays(name, source, Path(stage))
 
-    found = [_find(archive, [root / inside, given]) for archive in archives]
+    found = [find(archive, [root / inside, given]) for archive in archives]
     # Archives come first because they have checksums, which the unpacked MNIST files lack.
     if not all(found):
         with suppress(Exception):  # torchvision has no one error for missing, cut or damaged files
@@ -94,7 +106,7 @@ def read(name: str, given: Path, scratch: Path) -> Arrays:
             if paths:
                 with suppress(Exception):
                     return unpacked(paths)
-    paths = [path or _download(name, each, root / inside) for each, path in zip(archives, found, strict=True)]
+    paths = [path or download(name, each, root / inside) for each, path in zip(archives, found, strict=True)]
     try:
         return unpacked(paths)
     except OSError as error:
@@ -103,24 +115,24 @@ def read(name: str, given: Path, scratch: Path) -> Arrays:
         ) from error
 
 
-def _archives(source: Any) -> list[_Archive]:
+def _archives(source: Any) -> list[Archive]:
     if hasattr(source, "url"):
         md5 = getattr(source, "tgz_md5", None) or source.md5
-        return [_Archive(source.url.rpartition("/")[2], [source.url], md5)]
-    return [_Archive(file, [url + file for url in source.mirrors], md5) for file, md5 in source.resources]
+        return [Archive(source.url.rpartition("/")[2], [source.url], f"md5:{md5}")]
+    return [
+        Archive(file, [url + file for url in source.mirrors], f"md5:{md5}") for file, md5 in source.resources
+    ]
 
 
-def _find(archive: _Archive, folders: list[Path]) -> Path | None:
-    from torchvision.datasets.utils import check_integrity
-
+def find(archive: Archive, folders: list[Path]) -> Path | None:
     for folder in folders:
         with suppress(OSError):
-            if check_integrity(folder / archive.name, archive.md5):
+            if archive.is_at(folder / archive.name):
                 return folder / archive.name
     return None
 
 
-def _repacked(archives: list[_Archive], folder: Path) -> list[Path]:
+def _repacked(archives: list[Archive], folder: Path) -> list[Path]:
     """The MNIST family's files, unzipped or zipped anew as in Debian's package. Empty if one is missing."""
     paths = []
     for archive in archives:
@@ -129,7 +141,7 @@ def _repacked(archives: list[_Archive], folder: Path) -> list[Path]:
     return paths if len(paths) == len(archives) else []
 
 
-def _download(name: str, archive: _Archive, folder: Path) -> Path:
+def download(name: str, archive: Archive, folder: Path) -> Path:
     from torchvision.datasets.utils import download_url
 
     missing = f"{name} is missing or damaged in {folder}"
@@ -149,7 +161,11 @@ def _download(name: str, archive: _Archive, folder: Path) -> Path:
                 with replacing(folder / archive.name) as partial:
                     _reach(url)
                     note(f"Downloading {url} to {folder}")
-                    download_url(url, folder, partial.name, archive.md5)
+                    if partial.is_file():  # torchvision would take what a killed run left for the whole
+                        partial.unlink()
+                    download_url(url, folder, partial.name)
+                    if not archive.is_at(partial):
+                        raise RuntimeError("wrong checksum")
                 return folder / archive.name
             except (OSError, RuntimeError, http.client.HTTPException) as error:
                 if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):

@@ -8,22 +8,38 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
-from fedsim.data.readers import layouts
-from fedsim.data.readers.arrays import Arrays, Samples, note
+from fedsim.data.pieces import Lazy
+from fedsim.data.readers import layouts, pairs, pictures
+from fedsim.data.readers.arrays import Arrays, Samples, naming, note
 from fedsim.data.readers.pictures import Converter
-from fedsim.data.readers.tidy import tidy
+from fedsim.data.readers.spool import ArraySpool
+from fedsim.data.readers.tidy import split_off_test, tidy
+from fedsim.data.readers.tree import Folder
+from fedsim.data.settings import CUSTOM, DataSettings
 from fedsim.data.subsets import TEST_FRACTION, hold_out
 from fedsim.errors import BadInput, require
 
-# The whole set is held in memory, so photographs cannot stay at their own size.
+# Unless --image-size says otherwise, photographs are made small enough to train on quickly.
 LARGEST_KEPT = 256
 LARGEST_RESIZED = 64
 Size = tuple[int, int]
 """Width and height."""
 
 
-def read(folder: Path) -> Arrays:
-    listing = layouts.read(folder)
+def read(folder: Path, settings: DataSettings) -> Arrays:
+    root = layouts.scan(folder)
+    task = settings.targets
+    if task == "segmentation" or (task in (None, CUSTOM) and pairs.has_masks(root)):
+        return _read_pairs(root, settings.image_size)
+    return _read_classes(folder, layouts.read(folder, root), settings)
+
+
+def _read_classes(folder: Path, listing: layouts.Listing, settings: DataSettings) -> Arrays:
+    require(
+        settings.targets in (None, CUSTOM, "classification"),
+        f"{folder} has a folder for each class, so it cannot be used for {settings.targets}; "
+        "load the images and their targets in a function",
+    )
     classes = list(listing.train)
     require(len(classes) > 1, f"{folder} has only one class, {classes[0]}; {layouts.EXPECTED}")
     files = []
@@ -37,26 +53,47 @@ def read(folder: Path) -> Arrays:
         require(len(files) >= 2 * len(classes), f"{folder} has too few images to spare some for testing")
         train, test = hold_out(np.unique(labels, return_inverse=True)[1], TEST_FRACTION, None)
         note(f"Note: {folder} has no labelled test folder, so {len(test):,} of its images are the test set.")
-    samples = Samples(_decode(files), np.array(labels))
-    try:
+    samples = Samples(_images(files, settings.image_size)[0], np.array(labels))
+    with naming(folder):
         return tidy(samples.take(train), samples.take(test))
-    except BadInput as error:
-        raise BadInput(f"{folder}: {error}") from None
 
 
-def _decode(files: list[Path]) -> np.ndarray:
-    """The images as [sample, channel, height, width]."""
+def _read_pairs(root: Folder, side: int | None) -> Arrays:
+    train, test = pairs.read(root)
+    images, sizes = _images([image for image, _ in train + test], side)
+    masks = ArraySpool()
+    for file, size in zip(_progress([mask for _, mask in train + test], "Reading masks"), sizes, strict=True):
+        with _opened(file) as mask:
+            ImageOps.exif_transpose(mask, in_place=True)
+            require(
+                mask.size == size,
+                f"this mask is {mask.width}×{mask.height}, and its image {size[0]}×{size[1]}",
+            )
+            masks.append(pictures.mask_values(mask, (images.shape[3], images.shape[2])))
+    samples = Samples(images, masks.stacked())
+    with naming(root.path):
+        both = (
+            map(samples.take, np.split(np.arange(len(images)), [len(train)]))
+            if test
+            else split_off_test(samples)
+        )
+        return tidy(*both, task="segmentation")
+
+
+def _images(files: list[Path], side: int | None) -> tuple[Lazy, list[Size]]:
+    """The images as [sample, channel, height, width], decoded when they are stored; and their own sizes."""
     converter = Converter()
-    size = _common_size(_survey(files, converter))
-    width, height = size
-    images = np.empty((len(files), 1 if converter.grey else 3, height, width), np.uint8)
-    for row, file in enumerate(_progress(files, "Reading images")):
+    sizes = _survey(files, converter)
+    size = (side, side) if side else _common_size(sizes)
+
+    def decoded(file: Path) -> np.ndarray:
         with _opened(file) as image:
             image.draft(None, (max(size), max(size)))
             upright = converter.convert(ImageOps.exif_transpose(image))
             fitted = upright if upright.size == size else ImageOps.fit(upright, size)
-            images[row] = np.atleast_3d(np.asarray(fitted)).transpose(2, 0, 1)
-    return images
+            return np.atleast_3d(np.asarray(fitted)).transpose(2, 0, 1)
+
+    return Lazy(np.arange(len(files)), lambda rows: np.stack([decoded(files[row]) for row in rows])), sizes
 
 
 def _survey(files: list[Path], converter: Converter) -> list[Size]:
@@ -87,7 +124,10 @@ def _common_size(sizes: list[Size]) -> Size:
     if len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_KEPT:
         return sizes[0]
     side = min(int(np.median(np.min(sizes, axis=1))), LARGEST_RESIZED)
-    note(f"Note: the images are large or differ in size, so they are scaled and cropped to {side}×{side}.")
+    note(
+        f"Note: the images are large or differ in size, so they are scaled and cropped to {side}×{side}. "
+        "--image-size changes that."
+    )
     return side, side
 
 

@@ -36,9 +36,8 @@ class Listing:
     """Empty if the folder has no labelled test set."""
 
 
-def read(path: Path) -> Listing:
-    """Find the classes' files, and name whatever else the folder holds."""
-    root = _scan(path)
+def read(path: Path, root: Folder) -> Listing:
+    """Find the classes' files in what `scan` gave for `path`, and name whatever else it holds."""
     if not any(map(tree.is_image, root.samples)):
         found = f" ({root.samples[0].name} is not named like one)" if root.samples else ""
         raise BadInput(
@@ -56,13 +55,13 @@ def read(path: Path) -> Listing:
     return listing
 
 
-def _scan(path: Path) -> Folder:
+def scan(path: Path) -> Folder:
     """A training folder stands for its parent too, if that has the matching test folder."""
-    if _split_of(path.name) == "train":
+    if split_of(path.name) == "train":
         siblings = [
             each
             for each in tree.entries(path.parent)
-            if _split_of(each.name) in ("test", "validation") and _stem(each.name) == _stem(path.name)
+            if split_of(each.name) in ("test", "validation") and _stem(each.name) == _stem(path.name)
         ]
         folders = [tree.scan(each) for each in (path, *siblings) if each.is_dir()]
         if len(folders) > 1:
@@ -87,9 +86,9 @@ def _interpret(root: Folder) -> Listing:
     train = _find("train", [child for child in root.children if child.is_nested])
     if train:
         return _splits_of_classes(root, train)
-    splits = [child.name for child in root.children if _split_of(child.name)]
+    splits = [child.name for child in root.children if split_of(child.name)]
     require(
-        len({_split_of(name) for name in splits}) < 2 or 2 * len(splits) < len(root.children),
+        len({split_of(name) for name in splits}) < 2 or 2 * len(splits) < len(root.children),
         f"{root.path} has {_some(splits)}, but no training folder with a folder for each class; {EXPECTED}. "
         "If the labels are in a table or in the files' names, load the images in a function.",
     )
@@ -117,7 +116,7 @@ def _splits_of_classes(root: Folder, train: Folder) -> Listing:
             "name them alike, or move it away",
         )
         note(f"Note: {found.path} has no class folders, so it cannot be the test set.")
-    unknown = [child.name for child in root.children if child.is_nested and not _split_of(child.name)]
+    unknown = [child.name for child in root.children if child.is_nested and not split_of(child.name)]
     require(
         not unknown,
         f"cannot tell whether {_some(unknown)} in {root.path} is a test set or a class beside {train.name}; "
@@ -127,7 +126,7 @@ def _splits_of_classes(root: Folder, train: Folder) -> Listing:
 
 
 def _holds_flat_splits(folder: Folder) -> bool:
-    only_splits = all(_split_of(child.name) and not child.is_nested for child in folder.children)
+    only_splits = all(split_of(child.name) and not child.is_nested for child in folder.children)
     return folder.is_nested and only_splits and _find("train", folder.children) is not None
 
 
@@ -165,7 +164,7 @@ def _classes(parent: Folder) -> Classes:
         inside = [each.name for each in child.children]
         repeats_classes = (names - {child.name}).intersection(inside)
         repeats_folders = len(inner) > 1 and any(inner[name] > 1 for name in inside)
-        if repeats_classes or repeats_folders or any(_split_of(name) == "train" for name in inside):
+        if repeats_classes or repeats_folders or any(split_of(name) == "train" for name in inside):
             raise BadInput(
                 f"cannot tell whether the classes in {parent.path} are {_some(sorted(names))} or the "
                 f"folders inside, such as {_some(inside)} in {child.name}; {EXPECTED}. Give --dataset the "
@@ -187,7 +186,7 @@ def _refuse_strays(parent: Folder) -> None:
 
 def _find(split: str, folders: list[Folder]) -> Folder | None:
     """The folder of this split. A bare name, such as test, wins over test_2."""
-    found = [folder for folder in folders if _split_of(folder.name) == split]
+    found = [folder for folder in folders if split_of(folder.name) == split]
     for word in _SPLIT_WORDS[split]:
         exact = [folder for folder in found if folder.name.lower() == word]
         if exact:
@@ -201,7 +200,7 @@ def _find(split: str, folders: list[Folder]) -> Folder | None:
     return found[0] if found else None
 
 
-def _split_of(name: str) -> str | None:
+def split_of(name: str) -> str | None:
     """The one split that a name like Training, seg_test or valSet speaks of."""
     words = _words(name)
     splits = [split for split, known in _SPLIT_WORDS.items() if words.intersection(known)]

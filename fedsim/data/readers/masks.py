@@ -10,6 +10,8 @@ from fedsim.errors import require
 VOID = 255
 """Marks the pixels without a class in PASCAL VOC, Cityscapes and many others."""
 MOST_CLASSES = 200
+COLOUR = 1 << 24
+"""Is added to 0xRRGGBB, where a mask's pixel is a colour."""
 
 
 def fit(images: Rows, masks: Rows) -> bool:
@@ -41,6 +43,10 @@ def number(both: list[Rows]) -> tuple[list[Rows], list[int]]:
     return [
         Lazy(each, lambda piece: classes[np.searchsorted(found, _flat(piece))]) for each in both
     ], known.tolist()
+
+
+def name_of(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
 def present(masks: np.ndarray, classes: int) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Turning images of any mode into uint8 pixels, in the same way throughout a data set."""
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fedsim.data.readers.arrays import note
+from fedsim.data.readers.masks import COLOUR
 from fedsim.errors import require
 
 WHITE = 255
@@ -12,6 +13,7 @@ GREY = 128
 # Strokes that are nearer than this to the background are lost on it.
 LEAST_CONTRAST = 32
 DEEPEST = 2**16 - 1
+_MOST_BLURRED = 0.02
 _WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
 
 
@@ -89,6 +91,24 @@ class Converter:
             scale = 255 / (self._highest - self._lowest)
             return np.rint((values - self._lowest) * scale).astype(np.uint8)
         return (values >> 8).astype(np.uint8)
+
+
+def mask_values(mask: Image.Image, size: tuple[int, int] | None) -> np.ndarray:
+    """Each pixel's palette index, shade or colour as one number, at the size that its image gets."""
+    is_lossy = mask.format == "JPEG"
+    if size and size != mask.size:
+        mask = ImageOps.fit(mask, size, Image.Resampling.NEAREST)
+    if is_lossy:
+        shades = np.asarray(mask.convert("L"))
+        require(
+            np.mean((shades > GREY // 2) & (shades < WHITE - GREY // 2)) < _MOST_BLURRED,
+            "JPEG blurs the classes of a mask that is not black and white; save it as PNG",
+        )
+        return np.where(shades < GREY, BLACK, WHITE).astype(np.int32)
+    if mask.mode in ("P", "L") or _is_deep(mask):
+        return np.asarray(mask).astype(np.int32)
+    red, green, blue = np.moveaxis(np.asarray(mask.convert("RGB")).astype(np.int32), -1, 0)
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
 
 def _is_grey(image: Image.Image) -> bool:

@@ -193,10 +193,10 @@ def _segmentation(train: Samples, test: Samples, both: list[Rows]) -> Arrays:
         "mask of each image's height and width",
     )
     numbered, values = masks.number(both)
-    names = [str(value) for value in values]
+    names = [masks.name_of(value) for value in values]
     grouping = groups.by_rarest(numbered, names, lambda piece: masks.present(piece, len(names)))
     arrays = _grouped(train, test, [*numbered], grouping, "segmentation", len(names))
-    return replace(arrays, class_names=names, preprocessing={"mask_values": values})
+    return replace(arrays, class_names=names)
 
 
 def _as_given(train: Samples, test: Samples, both: list[Rows]) -> Arrays:

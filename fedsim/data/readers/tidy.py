@@ -13,10 +13,17 @@ from fedsim.data.readers.inputs import tidy_inputs
 from fedsim.errors import require
 
 
-def tidy(train: Samples, test: Samples, task: str | None = None, numbers: tuple[int, ...] = ()) -> Arrays:
+def tidy(
+    train: Samples,
+    test: Samples,
+    task: str | None = None,
+    numbers: tuple[int, ...] = (),
+    are_tokens: bool = False,
+) -> Arrays:
     """Refuse what cannot be trained on, naming the array as a .npz does, and convert the rest.
 
     `task` is `DataSettings.targets`; without it, the targets decide. `numbers` is as in `Arrays`.
+    Token ids from a tokenizer stay as narrow as they are.
     """
     _check_lengths("train", train)
     _check_lengths("test", test)
@@ -24,7 +31,7 @@ def tidy(train: Samples, test: Samples, task: str | None = None, numbers: tuple[
         train.owners is not None or test.owners is None,
         "only the test samples have client ids; give those of the training samples too, as `client`",
     )
-    inputs = [train.inputs, test.inputs] if numbers else tidy_inputs(train.inputs, test.inputs)
+    inputs = [train.inputs, test.inputs] if numbers or are_tokens else tidy_inputs(train.inputs, test.inputs)
     owners = number_owners(
         None if train.owners is None else flat_ids("client", train.owners),
         None if test.owners is None else flat_ids("client_test", test.owners),
@@ -85,5 +92,5 @@ def _extras(name: str, samples: Samples) -> dict[str, Rows]:
         if kind == "f":
             extras[key] = finite(f"{key}_{name}", array)
         else:
-            extras[key] = array if kind == "b" else as_type(array, np.int64)
+            extras[key] = array if kind in "bi" and array.dtype.isnative else as_type(array, np.int64)
     return extras

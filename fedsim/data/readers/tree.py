@@ -89,5 +89,9 @@ def entries(path: Path) -> list[Path]:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
 
 
+def is_about_the_data(file: Path) -> bool:
+    return file.name.lower().startswith(("readme", "license", "licence"))
+
+
 def is_image(file: Path) -> bool:
     return file.suffix.lower() in _IMAGE_SUFFIXES.split()
