@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.adapter.forward import Forward
+from fedsim.adapter.frozen import is_base
 from fedsim.adapter.repeatable import NoDropout, nudge
 from fedsim.adapter.snapshot import Place, Snapshot, same
 from fedsim.errors import BadInput, require
@@ -201,6 +202,8 @@ def usual_kind(module: nn.Module, holder: Any, key: Any) -> str | None:
     if holder is module._parameters:
         return "weights" if value is not None and value.requires_grad else None
     if holder is not module._buffers or value is None or key in module._non_persistent_buffers_set:
+        return None
+    if is_base(value):
         return None
     if value.dtype == torch.int64:
         return "counters"

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsim.adapter.frozen import is_base
+
 _SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
 _LONG = 10_000
 """Of a longer list or dict, such as a vocabulary, only the length is compared."""
@@ -182,7 +184,10 @@ class _Walk:
             if isinstance(holder, dict):
                 self.containers.append(holder)
             for key in holder.keys():  # noqa: SIM118
-                if key not in ("_parameters", "_buffers", "_modules", "training"):
+                # The base of an adapter is known to be constant, and may be too large to copy.
+                if key not in ("_parameters", "_buffers", "_modules", "training") and not is_base(
+                    holder[key]
+                ):
                     self._add(Place(prefix + key, holder, key, owner))
 
     def _add(self, place: Place) -> None:

@@ -18,3 +18,5 @@ class ModelFacts:
     """The weights that got no gradient."""
     sample_bytes: int
     """The activations that one sample leaves for the backward pass."""
+    frozen_bytes: int = 0
+    """The weights that are not trained, which all of a worker's clients share."""

@@ -31,7 +31,7 @@ class RowOptimizer:
     def is_plain_descent(self) -> bool:
         settings = self.settings
         return settings.optimizer == "sgd" and not (
-            settings.momentum or settings.weight_decay or settings.clip_grad
+            settings.momentum or settings.weight_decay or settings.clip_grad or settings.micro_batch
         )
 
     def initial_state(self, weights: Tensor) -> Rows:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fedsim.adapter.frozen import frozen_bytes, frozen_weights
 from fedsim.adapter.repeatable import NoDropout, nudge, random_state
 from fedsim.engine.engines import Engine, Plain
 from fedsim.engine.facts import ModelFacts
@@ -53,6 +54,7 @@ def find_facts(layout: Layout, samples: Fields) -> ModelFacts:
         pair = _step(engine, start, Batch.of(two))
         scores = _evaluate(engine, start, _first(3, samples))
     saved: dict[int, int] = {}
+    constants = {weight.data_ptr() for weight in frozen_weights(layout.module)}
 
     def count(tensor: Tensor) -> Tensor:
         if not tensor.is_sparse and tensor.ndim and len(tensor) % 3 == 0:
@@ -72,7 +74,8 @@ def find_facts(layout: Layout, samples: Fields) -> ModelFacts:
         changes_buffers=changes_buffers,
         smallest_batch=1 if _takes_one_sample(engine, start, samples, scores.shape[2]) else 2,
         unused=pair.unused,
-        sample_bytes=sum(saved.values()) // 3,
+        sample_bytes=sum(size for place, size in saved.items() if place not in constants) // 3,
+        frozen_bytes=frozen_bytes(layout.module),
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.engine.accumulation import accumulate, micro_batches
 from fedsim.engine.engines import Engine, Tuned
 from fedsim.engine.facts import ModelFacts
 from fedsim.engine.feed import Feed
@@ -157,8 +158,14 @@ class Trainer:
                 views.model, views.grad_views, segment.low, table.cursor - 1, segment.width, rates
             )
         with scope as (model, into):
+            step = None
             if self.local and self._steps_call_hooks:
                 step = self.local.step(rows, segment.low, segment.high, batch)
+            at_once = self._optimizer.settings.micro_batch
+            if at_once and segment.width > at_once:
+                parts = micro_batches(batch, at_once, self._facts.smallest_batch)
+                outcome = accumulate(self._engine, views, parts)
+            elif step:
                 outcome = step.gradient(model, into, descend)
             else:
                 outcome = self._engine.gradient(model, batch, into, descend)

@@ -10,6 +10,7 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.load import prepare
 from fedsim.errors import require
 from fedsim.experiment.plan import Plan
+from fedsim.settings import suited
 from fedsim.settings.groups import MAX_ROUNDS
 from fedsim.settings.run import RunSettings, check_combination
 
@@ -35,6 +36,7 @@ class Experiment:
 def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
     """Load and split the data, and settle what depends on it."""
     dataset = prepare(settings.data.for_model(settings.model.model), scratch)
+    settings = suited.for_data(settings, dataset)
     rounds = settings.rounds
     parts = partition.split(
         settings.data.partition, dataset.train, len(dataset.group_names), rounds.clients, rounds.seed

@@ -16,7 +16,9 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
     experiment = spec.experiment
     values = experiment.settings.flat()
     work = _count(values["tau"], "step") if "tau" in values else _count(values["local_epochs"], "local epoch")
-    model = f"{Path(values['model']).name} ({spec.preflight.weights:,} weights)"
+    adapted = f" with LoRA of rank {values['lora']}" if "lora" in values else ""
+    trained = "trained weights" if spec.preflight.model_facts.frozen_bytes else "weights"
+    model = f"{Path(values['model']).name}{adapted} ({spec.preflight.weights:,} {trained})"
     data = f"{Path(values['dataset']).name}, {values['partition']}"
     lines = [
         *_placement(spec, started),

@@ -11,6 +11,7 @@ from typing import Any
 from fedsim.errors import BadInput, RunFailed
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import Share
+from fedsim.models import hub
 from fedsim.process import events
 from fedsim.process.children import Alive, Child, Returned, next_messages
 from fedsim.process.heartbeat import INTERVAL, Heartbeat, Watchdog
@@ -23,6 +24,7 @@ _GRACE = 3.0
 def wait_for_preflight(
     experiment: Experiment, share: Share, scratch: Path, stop: threading.Event
 ) -> Preflight:
+    hub.prefetch(experiment.settings.model.model)
     child = Child(partial(_preflight, experiment, share), scratch)
     watchdog = Watchdog(1, experiment.settings.placement.timeout)
     try:

@@ -9,12 +9,18 @@ from torch.nn.parameter import is_lazy
 from fedsim.adapter.outputs import tensors_in
 from fedsim.errors import BadInput, require
 from fedsim.models import signature
+from fedsim.models.samples import Samples
 from fedsim.models.synchronised import refuse_synchronised
 from fedsim.util import usercode
 from fedsim.util.seeding import derive, seeded
 
+_COMPARED = 64
+"""So many values of a weight show whether it is random."""
 
-def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
+
+def build(spec: Any, samples: Samples, seed: int) -> nn.Module:
+    shape = samples.shape
+    classes = samples.outputs
     name = usercode.describe(spec)
     # A file runs only once, so it must not draw from the stream of the first build alone.
     with seeded(derive(seed, "model file")):
@@ -24,6 +30,8 @@ def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Modu
         f"{name} is not a function or class that makes a model; to use a model that you have, "
         "return it from one",
     )
+    if samples.vocabulary:
+        function = signature.for_tokens(function, samples.vocabulary, length=shape[0])
     try:
         calls = signature.calls(function, shape, classes)
     except BadInput as error:
@@ -41,6 +49,16 @@ def build(spec: Any, shape: tuple[int, ...], classes: int, seed: int) -> nn.Modu
             else:
                 return _finish(name, model, shape)
     raise BadInput("\n".join(map(str, failures))) from failures[0].__cause__
+
+
+def random_weights(model: nn.Module, other: nn.Module) -> set[str]:
+    """The names of the weights that differ in the same model from another seed, and so were not loaded."""
+    starts = {name: weight.flatten()[:_COMPARED] for name, weight in other.named_parameters()}
+    return {
+        name
+        for name, weight in model.named_parameters()
+        if name not in starts or not torch.equal(weight.flatten()[:_COMPARED], starts[name])
+    }
 
 
 def _sets_scores(
@@ -77,11 +95,6 @@ def _finish(name: str, model: Any, shape: tuple[int, ...]) -> nn.Module:
             not _has_lazy_layers(model),
             f"{name} has a lazy layer that its forward never calls in evaluation mode; give it its size",
         )
-    require(
-        any(weight.requires_grad for weight in model.parameters()),
-        f"the model from {name} has no trainable weights; unfreeze some, and keep layers in an "
-        "nn.ModuleList, not a list",
-    )
     return model
 
 

@@ -47,6 +47,8 @@ _ROLES = {
     ),
     "side": (_names("image_size img_size"),),
 }
+_VOCABULARY = _names("vocab_size vocabulary_size vocabulary vocab n_vocab num_tokens n_tokens ntoken")
+_CONTEXT = _names("context context_length block_size seq_len sequence_length max_len max_length max_seq_len")
 # Words that mark a parameter as something other than the shape or the classes. The second set leaves a doubt,
 # as in function(shape, vocab_size).
 _NEVER = _names("pretrained weights progress hidden hid dropout width widths depth depths layers blocks")
@@ -129,6 +131,23 @@ def calls(function: Callable[..., Any], shape: tuple[int, ...], classes: int) ->
         f"{_WAY_OUT}",
     )
     return [by_name, in_order] if has_classes else [in_order]
+
+
+def for_tokens(function: Callable[..., Any], vocabulary: int, length: int) -> Callable[..., Any]:
+    """The function with the parameters filled in that ask for the vocabulary, or must have the context."""
+    try:
+        parameters = [each for each in _parameters(function) if each.kind is not Parameter.POSITIONAL_ONLY]
+    except (TypeError, ValueError):
+        return function
+    bound = function.keywords if isinstance(function, partial) else {}
+    values = {}
+    for parameter in parameters:
+        name = normalise_name(parameter.name)
+        if name in _VOCABULARY and parameter.name not in bound:
+            values[parameter.name] = vocabulary
+        elif name in _CONTEXT and _is_required(parameter):
+            values[parameter.name] = length
+    return partial(function, **values) if values else function
 
 
 def _parameters(function: Callable[..., Any]) -> list[Parameter]:

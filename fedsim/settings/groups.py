@@ -58,7 +58,8 @@ class OptimizerSettings:
     """The local optimizer"""
 
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
-    """The rule of each local step. Under muon, embeddings, vectors and the last layer take AdamW's."""
+    """The rule of each local step; adamw is the default for text, vit and pretrained models. Under muon,
+    embeddings, vectors and the last layer take AdamW's."""
     momentum: float = 0.9
     """SGD's momentum, AdamW's first beta, or Muon's momentum (0.95)."""
     adam_beta2: float | None = None
@@ -74,13 +75,16 @@ class OptimizerSettings:
     keep_momentum: bool = True
     """Keep each client's optimizer state between rounds."""
     clip_grad: float | None = None
-    """Clip each step's gradient to this L2 norm."""
+    """Clip each step's gradient to this L2 norm; 0 is off (default: off, but 1 for text, vit, regression
+    and pretrained models)."""
+    micro_batch: int | None = None
+    """Accumulate each step's gradient over passes of at most this many samples, to save memory."""
 
     def __post_init__(self) -> None:
-        at_least(self, 0, "momentum", "weight_decay", "adam_beta2")
+        at_least(self, 0, "momentum", "weight_decay", "adam_beta2", "clip_grad")
         require(self.beta2 < 1, f"--adam-beta2 must be below 1, not {self.beta2}")
         require(self.momentum < 1, f"--momentum must be below 1, not {self.momentum}")
-        positive(self, "clip_grad", "muon_adam_ratio")
+        positive(self, "micro_batch", "muon_adam_ratio")
 
     @property
     def beta2(self) -> float:
@@ -96,7 +100,8 @@ class RateSettings:
     """The learning rate"""
 
     lr: float = 0.1
-    """The peak local rate (0.001 under --optimizer adamw, and 0.02 under muon)."""
+    """The peak local rate (0.001 under --optimizer adamw, and 0.02 under muon; lower for pretrained
+    models and regression)."""
     schedule: str = "cosine"
     """constant, cosine, or pairs of epoch and factor such as: 150 0.1 250 0.1."""
     min_lr: float | None = None
@@ -137,7 +142,8 @@ class ModelSettings:
     """The model and its evaluation"""
 
     model: str = "cnn"
-    """A name from `fedsim list`, or file.py:function."""
+    """A name from `fedsim list`, hf:NAME, timm:NAME or file.py:function. For data other than images, the
+    default is mlp, gpt, lstm or unet, as suits it."""
     eval_every: int | None = None
     """Rounds between evaluations (default: about once an epoch; the last round always)."""
     swa_start: float | None = None
@@ -225,6 +231,6 @@ class TrackerSettings:
 
 INCIDENTAL = frozenset(
     [field.name for group in (PlacementSettings, OutputSettings, TrackerSettings) for field in fields(group)]
-    + ["data_dir", "engine", "wave", "eval_every"]
+    + ["data_dir", "engine", "wave", "micro_batch", "eval_every"]
 )
 """These say where and how a run is computed or shown. They change only rounding and dropout masks."""

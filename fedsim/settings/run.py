@@ -11,7 +11,7 @@ from fedsim.data.settings import DataSettings, has_own_clients
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
-from fedsim.models.settings import SizeSettings
+from fedsim.models.settings import PretrainedSettings, SizeSettings
 from fedsim.needs import AVERAGING, Needs
 from fedsim.network.settings import NetworkSettings
 from fedsim.orders import order_of
@@ -41,6 +41,7 @@ GROUPS: dict[str, type] = {
     "data": DataSettings,
     "model": ModelSettings,
     "size": SizeSettings,
+    "pretrained": PretrainedSettings,
     "stages": StageSettings,
     "network": NetworkSettings,
     "placement": PlacementSettings,
@@ -54,6 +55,7 @@ _OPTIMIZER_DEFAULTS: dict[str, Values] = {"adamw": {"lr": 1e-3}, "muon": {"lr": 
 _OPTIONAL = {field.name for group in GROUPS.values() for field in fields(group) if field.default is None}
 # Other simulators' names, which are too unlike fedsim's for the nearest spelling to help.
 _ELSEWHERE = {"algorithm": "algo", "strategy": "algo", "learning_rate": "lr", "local_steps": "tau"}
+_ELSEWHERE |= dict.fromkeys(["accumulate", "grad_accum", "gradient_accumulation_steps"], "micro_batch")
 _RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "allow_changed_code", "help"}
 
 
@@ -74,6 +76,7 @@ class RunSettings:
     data: DataSettings
     model: ModelSettings
     size: SizeSettings
+    pretrained: PretrainedSettings
     stages: StageSettings
     network: NetworkSettings
     placement: PlacementSettings
@@ -166,7 +169,6 @@ def check_combination(settings: RunSettings) -> None:
     name = settings.label
     rounds = settings.rounds
     optimizer = settings.optimizer
-    catalog.check_size(settings.model.model, settings.size)
     with usercode.user_errors(name):
         algorithm = settings.algorithm
         if rounds.clients:
@@ -188,6 +190,10 @@ def check_combination(settings: RunSettings) -> None:
             f"{name} sends at every step, and privacy is accounted once a round; use --tau 1",
         )
         needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
+    require(
+        not (optimizer.micro_batch and algorithm.overrides("loss")),
+        f"{name} has a loss of its own, which gets the whole batch at once; leave out --micro-batch",
+    )
     if needs.reach:
         require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")
         require(

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
+from fedsim.adapter import frozen
 from fedsim.adapter.devices import Redirect, move_other_tensors
 from fedsim.adapter.forward import Forward
 from fedsim.adapter.hidden_state import HiddenState
@@ -23,6 +25,7 @@ from fedsim.exchange.message import MessageLayout
 from fedsim.exchange.uplink import Uplink
 from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
+from fedsim.models.samples import Samples
 from fedsim.needs import Needs
 from fedsim.orders import order_of
 from fedsim.startup.made_up import MadeUp
@@ -47,6 +50,7 @@ class Problem:
     feed: Feed
     """The training set."""
     is_users_model: bool
+    """Or a library's. Such a model is studied and checked before it is trusted."""
 
     @property
     def task(self) -> Task:
@@ -69,21 +73,27 @@ class AlgorithmState:
     """For an algorithm that has rounds in lockstep."""
 
 
-def build_problem(experiment: Experiment, device: torch.device) -> Problem:
+def build_model(experiment: Experiment) -> nn.Module:
     settings = experiment.settings
-    dataset = experiment.dataset
+    spec = settings.model.model
+    samples = Samples.of(experiment.dataset, catalog.wants_tokens(spec))
     # On the CPU whatever it says, so that every worker on any device draws the same weights.
     with Redirect(torch.device("cpu")):
-        module = catalog.build(
-            settings.model.model, dataset.input_shape, dataset.classes, settings.rounds.seed
-        )
+        return catalog.build_for(spec, samples, settings.rounds.seed, settings.size, settings.pretrained)
+
+
+def build_problem(experiment: Experiment, device: torch.device, module: nn.Module | None = None) -> Problem:
+    """`module` is what `build_model` gave, if it has been called already."""
+    settings = experiment.settings
+    dataset = experiment.dataset
+    module = build_model(experiment) if module is None else module
     has_doubles = any(weight.dtype == torch.float64 for weight in module.parameters())
     dtype = torch.float64 if has_doubles else torch.float32
     feed = Feed(dataset, dataset.train, device, dtype)
-    is_users = usercode.is_reference(settings.model.model)
+    is_users = settings.model.model not in list(catalog.MODELS) or bool(settings.pretrained.lora)
     task = Classification().attach(dataset, device)
     with usercode.user_errors("cannot use the model"):
-        module.to(device, dtype)
+        frozen.move(module, device, dtype)
         forward = Forward(module, task)
         layout = (
             _study(forward, feed, experiment)

@@ -86,7 +86,9 @@ class Footprint:
         """Bytes for one client in training: its rows, two gradients and a batch's activations."""
         schema = self.state.schema
         rows = sum(row.nbytes for row in (*schema.everything.values(), *schema.received.values()))
-        return rows + 2 * self._weights + self.batch * self.facts.sample_bytes
+        at_once = min(self.batch, self.experiment.settings.optimizer.micro_batch or self.batch)
+        gradients = 3 if at_once < self.batch else 2
+        return rows + gradients * self._weights + at_once * self.facts.sample_bytes
 
     @property
     def stored(self) -> int:
@@ -131,8 +133,9 @@ class Footprint:
         are_held = self.state.uplink.holds_messages
         messages = 2 * plan.cohort_size * self.state.uplink.layout.length * 4 if are_held else 0
         on_device = {
-            "training; lower --batch-size, --wave or --workers": workers * wave * self.client,
+            "training; lower --batch-size, --micro-batch, --wave or --workers": workers * wave * self.client,
             "copies of the model; lower --workers": workers * 4 * self._weights,
+            "frozen weights, which each worker holds; lower --workers": workers * self.facts.frozen_bytes,
             "messages that the server compares; lower --cohort": messages,
         }
         # A checkpoint brings every worker's clients to the first.

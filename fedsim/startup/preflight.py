@@ -8,18 +8,22 @@ import numpy as np
 import torch
 
 import fedsim
+from fedsim.adapter.frozen import frozen_bytes
 from fedsim.engine import probe
 from fedsim.errors import require
 from fedsim.experiment.experiment import Experiment
-from fedsim.experiment.placement import Share, place
+from fedsim.experiment.placement import Placement, Share, place
 from fedsim.experiment.privacy import account
 from fedsim.process import machine
 from fedsim.process.spec import Preflight
-from fedsim.startup.build import build_problem, build_state
+from fedsim.startup.build import Problem, build_model, build_problem, build_state
 from fedsim.startup.choice.engine_choice import refuse_early
 from fedsim.startup.choice.verdicts import CachedVerdicts
 from fedsim.startup.memory import Footprint
 from fedsim.util import usercode
+
+_LARGE_BASE = 2**30
+"""Bytes of frozen weights that one thread of a CPU would take minutes to try."""
 
 
 def run_preflight(experiment: Experiment, share: Share) -> Preflight:
@@ -33,7 +37,7 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
         # A kernel's sums depend on how many threads share them.
         placement = replace(placement, threads=1)
 
-    problem = build_problem(experiment, torch.device("cpu"))
+    problem = _problem_to_try(experiment, placement)
     state = build_state(experiment, problem.layout, problem.feed)
     verdicts = CachedVerdicts(experiment, problem)
     samples = problem.feed.spread(probe.SAMPLES)
@@ -45,6 +49,11 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
         not (settings.stages.dp_clip and facts.changes_buffers),
         "what this model changes as it runs, such as BatchNorm's running statistics, would leave each client "
         "without privacy noise; use a model without any, such as cnn-gn, resnet18-gn or cnn2",
+    )
+    require(
+        facts.ignores_filler or not settings.optimizer.micro_batch,
+        "--micro-batch would not equal the whole batch: this model's samples affect each other, as under "
+        "BatchNorm, or it draws random numbers outside dropout layers; lower --batch-size instead",
     )
     Footprint(experiment, state, facts).check(placement)
     refuse_early(experiment, problem, facts, verdicts, trains_here=placement.devices[0] == "cpu")
@@ -62,3 +71,12 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
     }
     versions["torch"] = str(torch.__version__)
     return Preflight(placement, facts, problem.layout.size["weights"], privacy, versions, hardware)
+
+
+def _problem_to_try(experiment: Experiment, placement: Placement) -> Problem:
+    """On the CPU, unless the model is large enough to need what the workers will have."""
+    module = build_model(experiment)
+    if frozen_bytes(module) < _LARGE_BASE:
+        return build_problem(experiment, torch.device("cpu"), module)
+    torch.set_num_threads(placement.threads * len(placement.devices))
+    return build_problem(experiment, torch.device(placement.devices[0]), module)

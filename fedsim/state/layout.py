@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.adapter.forward import Forward
+from fedsim.adapter.frozen import base_names, round_to_bf16
 from fedsim.adapter.hidden_state import usual_kind
 from fedsim.adapter.snapshot import Place
 from fedsim.algorithm import Algorithm
@@ -108,7 +109,9 @@ class Layout:
         self.device: torch.device = first.device
         self.dtype: torch.dtype = torch.promote_types(first.dtype, torch.float32)
         tracked = {name for slots in self.slots.values() for slot in slots for name in slot.names}
-        self._constants = {k: None if k in tracked else v for k, v in model.state_dict().items()}
+        base = base_names(model)
+        saved = {name: value for name, value in model.state_dict().items() if name not in base}
+        self._constants = {name: None if name in tracked else value for name, value in saved.items()}
 
     @property
     def has_personal(self) -> bool:
@@ -142,6 +145,11 @@ class Layout:
         for slot in self.slots["weights"]:
             slot.get().data = slot.view(rows["weights"])[0].data
 
+    def round_frozen_weights(self) -> None:
+        """Hold frozen matrices in bf16 only, for a run that computes in it. `state_dict` stays exact."""
+        self._constants = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in self._constants.items()}
+        round_to_bf16(self.module, changing={slot.get() for slot in self.slots["buffers"]})
+
     def views(self, rows: Mapping[str, Tensor]) -> Views:
         return {kind: [slot.view(rows[kind]) for slot in self.slots[kind]] for kind in KINDS}
 
@@ -155,7 +163,7 @@ class Layout:
         return {key: part for key, part in (shared | own).items() if part.shape[1] or key == "weights"}
 
     def state_dict(self, rows: Rows) -> dict[str, Any]:
-        """The first row as a plain `state_dict` on the CPU."""
+        """The first row as a plain `state_dict` on the CPU. It leaves out the base of an adapter."""
         state = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in self._constants.items()}
         for kind in KINDS:
             for slot in self.slots[kind]:

@@ -76,6 +76,8 @@ def assemble(
     choice = choose_way(spec, problem, state, graphs, group, earlier, note)
     engine = choice.engine
     layout.drop_own_weights(server.model)
+    if engine.bf16:
+        layout.round_frozen_weights()
     _mislabel_faulty_clients(experiment, problem)
     store = _make_store(spec, problem, state, choice, control)
     facts = spec.preflight.model_facts

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedsim.errors import FolderLost, RunFailed
 from fedsim.exchange.collectives import Group
+from fedsim.models.lora import adapter_files
 from fedsim.process.heartbeat import Heartbeat
 from fedsim.process.spec import WorkerSpec
 from fedsim.runs import checkpoint
@@ -92,6 +93,9 @@ class Saver:
             for name, state in files.items():
                 with self._folder.claim.replacing(name) as file:
                     checkpoint.write(file, state, self._heartbeat.beat)
+            for name, content in adapter_files(layout.module, files["model.pt"]).items():
+                with self._folder.claim.replacing(name) as file:
+                    file.write(content)
 
     def _rescue(self, state: dict[str, Any], lost: FolderLost) -> NoReturn:
         """The folder may have been deleted by mistake, so the run is saved elsewhere before it ends."""

@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fedsim.adapter.frozen import WidenedLinear
 from fedsim.adapter.repeatable import NoDropout, nudge, random_state
 from fedsim.adapter.snapshot import undone
 from fedsim.engine.engines import Engine
@@ -176,4 +177,6 @@ def _has_own_backward(graph: Any) -> bool:
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
-    return any(isinstance(node, BackwardCFunction) for node in seen)
+    functions = {node.name() for node in seen if isinstance(node, BackwardCFunction)}
+    # That one is fedsim's own, and works on stacked clients.
+    return bool(functions - {f"{WidenedLinear.__name__}Backward"})

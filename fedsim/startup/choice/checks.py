@@ -12,6 +12,7 @@ from fedsim.engine.streams import SideBySide
 from fedsim.experiment.experiment import Experiment
 from fedsim.startup.build import Problem
 from fedsim.startup.choice.verdicts import Verdicts
+from fedsim.util import usercode
 
 SMALL_BATCH = StepShape(size=4, steps=2)
 _SEVERAL_STEPS_BYTES = {"cpu": 2**25, "cuda": 2**29}
@@ -66,12 +67,13 @@ class Checks:
 
 
 def batches_to_try(experiment: Experiment, problem: Problem, facts: ModelFacts) -> list[StepShape]:
-    """The run's shortest batch and its longest. The test suite has tried the built-in models on those."""
-    if not problem.is_users_model:
+    """The run's shortest batch and its longest. Only a user's own code may depend on that."""
+    if not usercode.is_reference(experiment.settings.model.model):
         return [SMALL_BATCH]
     plan = experiment.plan
     last = plan.sizes % plan.batch if plan.settings.local_epochs else plan.batch
-    sizes = np.maximum(np.r_[plan.batch, last[last > 0]], facts.smallest_batch)
+    sizes = np.r_[plan.batch, last[last > 0]].clip(1, experiment.settings.optimizer.micro_batch)
+    sizes = np.maximum(sizes, facts.smallest_batch)
     room = _SEVERAL_STEPS_BYTES[problem.layout.device.type]
     batches = [
         StepShape(size, steps=3 if size * facts.sample_bytes <= room else 1)

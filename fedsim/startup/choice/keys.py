@@ -72,7 +72,8 @@ def _device(device: torch.device) -> list[Any]:
 
 def _model_code(experiment: Experiment) -> list[Any]:
     settings = experiment.settings
-    return [usercode.describe(settings.model.model), settings.code.digests.get("model")]
+    name = usercode.describe(settings.model.model)
+    return [name, settings.code.digests.get("model"), vars(settings.size), vars(settings.pretrained)]
 
 
 def _switches() -> list[Any]:

@@ -66,7 +66,7 @@ class Trials:
         return [
             [dataset.input_shape, dataset.images, dataset.augment],
             [self._shape(self.clients), has_short_batches(self.experiment.plan)],
-            [optimizer.optimizer, optimizer.nesterov, terms, self._corrects],
+            [optimizer.optimizer, optimizer.nesterov, optimizer.micro_batch, terms, self._corrects],
             [self.graphs.replays("step"), self.facts.channels_last, self.room.wave, self.low_rank_slots],
         ]
 
