@@ -21,6 +21,7 @@ _BUILT_IN = {
     "cnn": ("convnets.cnn", "four blocks of convolution, pooling and BatchNorm; quick on a CPU"),
     "cnn-gn": ("convnets.cnn_gn", "cnn with GroupNorm, for small or skewed batches"),
     "lenet": ("convnets.lenet", "LeNet-5, as in NIID-Bench"),
+    "lenet-moon": ("convnets.lenet_moon", "lenet with a projection to 256 features, as in the MOON paper"),
     "cnn2": ("convnets.cnn2", "two convolutions and a dense layer with dropout, as in pfl-research"),
     "mlp": ("dense.mlp", "two hidden layers of 200; takes inputs of any shape"),
     "linear": ("dense.linear", "softmax regression; takes inputs of any shape"),

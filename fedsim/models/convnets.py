@@ -48,6 +48,12 @@ def lenet(shape: Shape, classes: int) -> nn.Module:
     )
 
 
+def lenet_moon(shape: Shape, classes: int) -> nn.Module:
+    """MOON's authors put a projection between LeNet's 84 features and the head."""
+    body = list(lenet(shape, classes).children())[:-1]
+    return nn.Sequential(*body, nn.Linear(84, 84), nn.ReLU(), nn.Linear(84, 256), nn.Linear(256, classes))
+
+
 def cnn2(shape: Shape, classes: int) -> nn.Module:
     _require_side("cnn2", shape, 6)
     height, width = ((side - 4) // 2 for side in shape[1:])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from rig import Rig, images
-from running import rows
+from running import info, rows
 from torch import nn
 from torch.nn import functional as F
 
@@ -89,6 +89,7 @@ def test_a_run_with_lora_loads_with_peft_and_scores_as_it_logged(tmp_path, hub):
     # Six adapters, and the two layers of the head.
     size = 2 * (4 * (16 + 16) + 2 * (16 + 32)) + 17 * 16 + 17 * 3
     assert sum(value.numel() for value in saved.values()) == size
+    assert info(folder)["engine"] == "tuned"
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_lora_on_a_users_model_trains_its_new_layers_in_full(tmp_path):
     write_adapter(tmp_path, model, moved(model))
     x = torch.randn(2, 3, 16, 16)
     torch.testing.assert_close(peft.PeftModel.from_pretrained(make(3), tmp_path)(x), model(x))
-    with pytest.raises(BadInput, match="cannot tell the layer 1, which is trained in full, from 0.1"):
+    with pytest.raises(BadInput, match=r"cannot tell the layer 1, which is trained in full, from 0.1"):
         catalog.build_for(
             lambda: nn.Sequential(*make(3)[::3]), PICTURES, 0, pretrained=PretrainedSettings(lora=2)
         )
@@ -230,7 +231,7 @@ def test_targets_go_by_the_ends_of_names(hub):
         return [name.split(".")[-2] for name, _ in model.named_modules() if name.endswith("lora_A")]
 
     assert adapted("q_lin, attention.v_lin") == ["q_lin", "v_lin"]
-    with pytest.raises(BadInput, match="unknown LoRA target 'q_proj'.*q_lin, k_lin"):
+    with pytest.raises(BadInput, match=r"unknown LoRA target 'q_proj'.*q_lin, k_lin"):
         adapted("q_proj")
 
 
