@@ -8,8 +8,6 @@ from fedsim.models import catalog, hub
 from fedsim.settings import algorithms
 from fedsim.settings.run import RunSettings
 
-FOLLOW_THE_DATA = ("model", "optimizer", "lr", "clip_grad")
-"""The settings that `for_data` may fill in."""
 # The peak rate under each optimizer. The first optimizer is the default.
 _RATES = {
     "lora": {"adamw": 5e-4, "sgd": 1e-2, "muon": 5e-3},
