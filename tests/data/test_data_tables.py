@@ -96,6 +96,7 @@ RESAVED = {
     "titles.csv": "Sick,,,,\nExported 2 May\n\n" + CLEAN.replace("\n", "\n,,,,\n\n,,\n"),
     "margin.csv": CLEAN.replace("\n", ",,\n"),
     "case.csv": CLEAN.replace("sick", " SICK ").replace("east", "East ", 9).replace("yes", "Yes", 9),
+    "pasted.csv": CLEAN.replace("north, upper", "north,\xa0 upper.", 5).replace("west", "\uff57est", 5),
     "gaps.csv": patients().to_csv(index=False, na_rep="#N/A"),
     "money.csv": with_costs("${:,.2f}".format).to_csv(index=False),
     "index.csv": patients().to_csv(),

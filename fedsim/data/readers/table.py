@@ -78,7 +78,7 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         from fedsim.data.readers.texts import tidy_texts
 
         name = first.header[text[0]]
-        texts = np.concatenate([table.text(table.find(name)).to_numpy() for table in tables])
+        texts = np.concatenate([table.text(table.find(name), trim=False).to_numpy() for table in tables])
         with _naming(first, names):
             arrays = tidy_texts(
                 *split(texts), settings if task is None else replace(settings, task=settings.task or task)

@@ -52,18 +52,19 @@ class Table:
         require(len(found) == 1, f"{self.source} has {len(found)} columns named {name}; rename or remove one")
         return found[0]
 
-    def text(self, index: int) -> pa.ChunkedArray:
+    def text(self, index: int, trim: bool = True) -> pa.ChunkedArray:
         """A column's cells as text, which is empty for a gap."""
         column = self.columns[index]
         if self.sheet:
             return column
         try:
-            return pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
+            cells = column.cast(pa.string()).fill_null("")
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise BadInput(
                 f"{self.source}: the column {self.header[index]} holds {column.type}, which is neither "
                 "a number nor text; leave it out with --ignore-columns"
             ) from None
+        return pc.utf8_trim_whitespace(cells) if trim else cells
 
     def numbers(self, indices: Sequence[int]) -> dict[int, Numbers]:
         if self.sheet:

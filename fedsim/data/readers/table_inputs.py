@@ -143,16 +143,19 @@ def distinct_text(cells: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     return known, pc.index_in(cells, known).to_numpy()
 
 
+def distinct_words(spellings: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """As `distinct_text`, but whatever the letter case, the spaces, the coding of accents or a full stop."""
+    words = pc.utf8_lower(pc.utf8_normalize(spellings, "NFKC"))
+    words = pc.replace_substring_regex(pc.replace_substring_regex(words, r"\s+", " "), r"(\pL)\.$", r"\1")
+    return distinct_text(pa.chunked_array([words]))
+
+
 def _from_text(column: Column, train: np.ndarray, is_named_id: bool) -> Category | LeftOut:
     name = column.name
-    cells = pc.utf8_lower(column.text())
-    known, codes = distinct_text(cells)
-    gaps = is_gap(known)
-    if gaps.any():
-        # "none" and "NA" may be answers, but all such marks make one level, as in a column of numbers.
-        known = pc.if_else(gaps, "", known)
-        known, merged = distinct_text(pa.chunked_array([known]))
-        codes = merged[codes]
+    spellings, codes = distinct_text(column.text())
+    # "none" and "NA" may be answers, but all such marks make one level, as in a column of numbers.
+    known, merged = distinct_words(pc.if_else(is_gap(spellings), "", spellings))
+    codes = merged[codes]
     is_filled = ~is_gap(known)
     if pc.match_substring_regex(known, _DATE).to_numpy(zero_copy_only=False)[is_filled].mean() >= MOSTLY:
         return LeftOut(name, "dates")

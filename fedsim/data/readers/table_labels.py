@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from fedsim.data.readers.arrays import distinct
 from fedsim.data.readers.groups import MOST_CLASSES
 from fedsim.data.readers.table_files import Table
-from fedsim.data.readers.table_inputs import FEW, MOSTLY, Column, distinct_text
+from fedsim.data.readers.table_inputs import FEW, MOSTLY, Column, distinct_text, distinct_words
 from fedsim.errors import require
 from fedsim.util.numbers import is_gap
 
@@ -41,11 +41,12 @@ def read_clients(tables: list[Table], name: str) -> np.ndarray:
     # pandas writes whole numbers as 3.0 in a column that once had a gap.
     known, codes = distinct_text(pc.replace_substring_regex(column.text(), r"^(\d+)\.0$", r"\1"))
     column.refuse(_is_missing(known, ("na", "none"))[codes], _FILL)
-    lowered, folded = distinct_text(pa.chunked_array([pc.utf8_lower(known)]))
+    lowered, folded = distinct_words(known)
     if len(lowered) < len(known):
-        first, second, *_ = np.flatnonzero(folded == np.bincount(folded).argmax())
+        alike = np.flatnonzero(folded == np.bincount(folded).argmax())
+        *_, rarer, usual = alike[np.argsort(np.bincount(codes)[alike], kind="stable")]
         column.refuse(
-            codes == second, f"other rows have {known[first].as_py()!r}; spell each client in one way"
+            codes == rarer, f"other rows have {known[usual].as_py()!r}; spell each client in one way"
         )
     return distinct([known.to_numpy(zero_copy_only=False).astype(str)])[1][codes]
 
@@ -63,16 +64,17 @@ def _numbers(column: Column) -> np.ndarray:
 
 
 def _class_names(column: Column, is_told: bool) -> np.ndarray:
-    """`Yes` and `yes` are one class, under the spelling that sorts first."""
+    """`Yes` and `yes` are one class."""
     known, codes = distinct_text(column.text())
     column.refuse(_is_missing(known, ("none",))[codes], _FILL)
     if not is_told and column.share_of_numbers() > MOSTLY:
         column.refuse(column.is_text, "write a number, or give --task classification if this is a class")
     is_long = pc.utf8_length(known).to_numpy() > _LONGEST_LABEL
     column.refuse(is_long[codes], "that is too long for the name of a class")
-    _, folded = distinct_text(pa.chunked_array([pc.utf8_lower(known)]))
-    _, firsts = np.unique(folded, return_index=True)
-    return known.to_numpy(zero_copy_only=False).astype(str)[firsts][folded][codes]
+    lowered, folded = distinct_words(known)
+    # Classes are numbered by name. Capitals must not change that order, by which `yes` is the positive one.
+    names = known if np.array_equal(folded, np.arange(len(known))) else lowered
+    return names.to_numpy(zero_copy_only=False).astype(str)[folded][codes]
 
 
 def _is_missing(known: pa.Array, answers: tuple[str, ...]) -> np.ndarray:
