@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from fedsim.data.in_memory import InMemory
 from fedsim.errors import BadInput, RunFailed
 from fedsim.launch.launch import RunOutcome, launch
 from fedsim.process import environment
@@ -18,9 +19,13 @@ def run(**settings: Any) -> Run:
 
         fedsim.run(algo="fedprox", mu=0.1, dataset="synthetic", clients=10, rounds=20).metrics
 
+    `dataset` may also be what such a function would return, such as a Hugging Face `DatasetDict`.
+
     Bad input raises `BadInput`, and a worker's failure `RunFailed`. A run that diverges is a result:
     it is returned, with `status` "diverged".
     """
+    if InMemory.fits(settings.get("dataset")):
+        settings["dataset"] = InMemory(settings["dataset"])
     outcome = start(settings)
     if outcome.status == "failed":
         raise RunFailed(outcome.message)

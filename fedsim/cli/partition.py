@@ -20,6 +20,13 @@ Show the split that `fedsim run` would train on with the same flags or --config.
   --clients N              Simulated clients (4)
   --seed N                 Decides the split (0)"""
 _MOST_LINES = 20
+_IN_PLACE_OF_CLASSES = {
+    "regression": "ranges of the first target",
+    "multilabel": "each sample's rarest label",
+    "segmentation": "the rarest class in each mask",
+    "language": "stretches of the text",
+    "custom": "ranges of the first target",
+}
 
 
 def main(argv: list[str]) -> int:
@@ -40,6 +47,8 @@ def main(argv: list[str]) -> int:
         f"{experiment.settings.data.partition}: {sizes.sum():,} samples over {len(sizes):,} clients; "
         f"smallest {sizes.min():,}, median {np.median(sizes):,.0f}, largest {sizes.max():,}"
     )
+    if experiment.dataset.task in _IN_PLACE_OF_CLASSES and counts.shape[1] > 1:
+        print(f"In place of classes, splits go by {_IN_PLACE_OF_CLASSES[experiment.dataset.task]}.")
     print("client  samples  classes  most common class")
     for client, row in enumerate(counts[:_MOST_LINES]):
         common = f"{experiment.dataset.group_names[row.argmax()]} ({row.max() / row.sum():.0%})"

@@ -1,5 +1,6 @@
 """Samples with any fields, folders with masks, Hugging Face data sets, and data on disk."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -9,8 +10,11 @@ from data_samples import blobs, load, pictures
 from PIL import Image
 
 from fedsim.data import pieces
+from fedsim.data.in_memory import InMemory
+from fedsim.data.load import prepare
 from fedsim.data.readers import npz, spool
 from fedsim.errors import BadInput
+from fedsim.settings.run import resolve
 
 PLAIN = blobs()
 MASKS = np.random.default_rng(0).integers(0, 3, (10, 4, 6), np.uint8)
@@ -273,3 +277,11 @@ def test_a_hugging_face_script_is_not_run(tmp_path, datasets):
     assert not (tmp_path / "ran").exists()
     with pytest.raises(BadInput, match="not safe"):
         load(tmp_path, "hf:pandas")
+
+
+def test_sets_in_memory_are_read_and_not_sent_to_workers(tmp_path):
+    settings = resolve({"dataset": InMemory(blobs(6000))}).with_code()
+    assert len(prepare(settings.data, tmp_path).train) == 6000
+    assert len(pickle.dumps(settings)) < 20_000
+    with pytest.raises(BadInput, match="was in memory"):
+        load(tmp_path, settings.flat()["dataset"])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedsim.data.in_memory import InMemory
 from fedsim.data.readers import hub, npz, sets
 from fedsim.data.readers.arrays import Arrays, naming, note
 from fedsim.data.readers.sets import FORMS
@@ -21,6 +22,7 @@ def read(settings: DataSettings) -> Arrays:
     # A fixed seed makes random_split and generated data the same in every run, and so on resuming.
     with seeded(derive(0, "data")):
         function = usercode.load(settings.dataset)
+        require(function is not InMemory, "this run's data was in memory; pass it to fedsim.run again")
         require(callable(function), f"{name} is not a function; it should return (train, test) data sets")
         with usercode.user_errors(f"cannot read the data of {name}"):
             returned = function()
