@@ -15,7 +15,7 @@ from fedsim.util.fields import CliText, convert, flag
 from fedsim.util.names import choose
 
 # These take NAME:NUMBER, which people type with a space.
-_WITH_NUMBER = ("partition", "compress", "aggregate")
+_WITH_NUMBER = ("partition", "compress", "aggregate", "select")
 
 
 class _Flag(NamedTuple):

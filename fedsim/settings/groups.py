@@ -6,7 +6,7 @@ from typing import Literal
 from fedsim.errors import BadInput, require
 from fedsim.util.extras import require_extra
 from fedsim.util.fields import at_least, at_most, positive
-from fedsim.util.names import choose
+from fedsim.util.names import choose, choose_with_number
 
 MAX_CLIENTS = 1_000_000
 MAX_ROUNDS = 10_000_000
@@ -21,6 +21,8 @@ class RoundSettings:
     """Simulated clients (default: 4, or the data's own under --partition natural)."""
     cohort: int | None = None
     """Clients sampled each round (default: all)."""
+    select: str | None = None
+    """power:D draws D candidates by their size, and the --cohort with the highest loss trains."""
     client_dropout: float = 0.0
     """The chance that a sampled client drops out of a round."""
     tau: int | None = 8
@@ -51,6 +53,25 @@ class RoundSettings:
         at_most(self, 1_000, "local_epochs")
         if self.cohort and self.clients:
             require(self.cohort <= self.clients, f"--cohort {self.cohort} exceeds --clients {self.clients}")
+        if self.select:
+            self._check_select(self.select)
+
+    @property
+    def candidates(self) -> int:
+        """The D of --select power:D, or 0."""
+        return int(self.select.partition(":")[2]) if self.select else 0
+
+    def _check_select(self, spec: str) -> None:
+        require(self.cohort, "--select chooses the clients of each round; say how many with --cohort")
+        assert self.cohort
+        usual = min(2 * self.cohort, self.clients or MAX_CLIENTS)
+        _, count = choose_with_number("selection", spec, {"power": usual})
+        assert count is not None
+        require(
+            count % 1 == 0 and self.cohort <= count <= (self.clients or MAX_CLIENTS),
+            f"--select power:D takes a whole number of candidates from --cohort to --clients, not {count:g}",
+        )
+        object.__setattr__(self, "select", f"power:{count:.0f}")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fedsim.models import catalog
 from fedsim.models.settings import PretrainedSettings, SizeSettings
 from fedsim.needs import AVERAGING, Needs
 from fedsim.network.settings import NetworkSettings
-from fedsim.orders import order_of
+from fedsim.orders import Blocking, order_of
 from fedsim.settings import algorithms
 from fedsim.settings.groups import (
     EngineSettings,
@@ -200,7 +200,35 @@ def check_combination(settings: RunSettings) -> None:
             not (optimizer.keep_momentum and optimizer.momentum),
             f"{name} is only right when momentum is reset each round; use --no-keep-momentum",
         )
+    if rounds.select or "select" in needs.hooks:
+        _check_selection(settings, needs)
     settings.stages.check_against(algorithm, name, rounds.weighting)
+
+
+def _check_selection(settings: RunSettings, needs: Needs) -> None:
+    rounds = settings.rounds
+    chooser = "--select" if rounds.select else f"{settings.label}'s `select`"
+    require(
+        not (rounds.select and "select" in needs.hooks),
+        f"{settings.label} chooses its own cohort; leave out --select",
+    )
+    require(
+        rounds.cohort and rounds.cohort != rounds.clients,
+        f"{chooser} chooses some of the clients for each round; give a --cohort below --clients",
+    )
+    require(
+        type(order_of(settings.algorithm)) is Blocking,
+        f"{chooser} needs rounds in which the server waits for all of a cohort that it has chosen",
+    )
+    require(
+        not settings.stages.dp_clip,
+        f"privacy rests on a random cohort, and {chooser} chooses one by the clients' data",
+    )
+    if rounds.select:
+        require(
+            not needs.personal_layers and "local_model" not in needs.hooks,
+            f"--select ranks clients by the global model's loss, and {settings.label}'s have their own",
+        )
 
 
 def _read_layers(given: Mapping[str, Any]) -> list[Values]:
@@ -256,6 +284,9 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
         # The algorithm's rate was chosen for its own optimizer.
         defaults.pop("lr", None)
     defaults = _OPTIMIZER_DEFAULTS.get(optimizer, {}) | defaults
+    if chosen.get("select"):
+        # Candidates are drawn by their size, which would otherwise count twice.
+        defaults["weighting"] = "uniform"
     if chosen.get("dp_clip"):
         defaults["weighting"] = "uniform"
         # The channels' means and deviations would reach the model without any noise.

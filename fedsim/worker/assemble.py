@@ -34,6 +34,7 @@ from fedsim.worker.federation import Federation
 from fedsim.worker.kinds import worker_for
 from fedsim.worker.lockstep import LockstepWorker
 from fedsim.worker.metrics import TrainMetrics
+from fedsim.worker.selection import Selector
 
 # Each resident wave has graphs of its own.
 _MOST_RESIDENT_WAVES = 8
@@ -109,6 +110,8 @@ def assemble(
         exchange = exchange_for(state.gradient_uplink)
         lockstep = LockstepWorker(plan, server, clients, exchange, optimizer, facts.unused, control)
     federation = Federation(plan, layout, server, clients, rounds, lockstep, reducer, graphs, control, secret)
+    if settings.rounds.select or "select" in server.hooks.defined:
+        federation.selector = Selector(plan, server, local.data, group)
 
     batch = evaluation_batch(facts, gpu_room(spec.preflight.placement, device))
     evaluator = Evaluator(experiment, engine, facts, batch, store, reducer, control.heartbeat)

@@ -20,6 +20,7 @@ from fedsim.worker.control import Control
 from fedsim.worker.lockstep import LockstepWorker
 from fedsim.worker.metrics import Drift
 from fedsim.worker.rounds import RoundWorker
+from fedsim.worker.selection import Selector
 
 
 class Played(NamedTuple):
@@ -45,11 +46,16 @@ class Federation:
     control: Control
     secret: str
     """What a private run's cohorts and noise come from."""
+    selector: Selector | None = None
 
     def play(self, round_index: int, measure_drift: bool) -> Played:
         hooks = self.server.hooks
-        cohort = self.rounds.cohort(round_index, self.secret)
-        self._announce(round_index, cohort)
+        self._announce_round(round_index)
+        if self.selector:
+            cohort = self.selector.cohort(round_index)
+        else:
+            cohort = self.rounds.cohort(round_index, self.secret)
+        self._announce_cohort(cohort)
         lockstep = self.lockstep if hooks.in_lockstep() else None
         drift = Drift(self.reducer, hooks.server.x) if measure_drift and not lockstep else None
         if self.control.interruptible:
@@ -67,13 +73,17 @@ class Federation:
         played = self._for_the_clock(round_index, cohort, in_lockstep=lockstep is not None)
         return Played(played, reads, drift.result() if drift else 0.0)
 
-    def _announce(self, round_index: int, cohort: np.ndarray) -> None:
+    def _announce_round(self, round_index: int) -> None:
         """Tell the algorithm which round this is."""
         plan = self.plan
         server = self.server.hooks.server
         server.round = round_index
         server.epoch = round_index * plan.epochs_per_round
         server.lr = plan.mean_rate(round_index)
+
+    def _announce_cohort(self, cohort: np.ndarray) -> None:
+        plan = self.plan
+        server = self.server.hooks.server
         # Under privacy the true count would be a release of its own.
         server.cohort = plan.expected_cohort if plan.poisson else len(cohort)
         server.fraction = plan.participation if plan.poisson else plan.fraction(cohort)
@@ -104,7 +114,10 @@ class Federation:
         return usual if in_lockstep else self.rounds.for_the_clock(usual)
 
     def global_model(self) -> Rows:
-        return self.rounds.global_model(self._mean_model())
+        model = self.rounds.global_model(self._mean_model())
+        if "global_model" in self.server.hooks.defined:
+            self.layout.parts(model)["weights"].copy_(self.server.hooks.global_model())
+        return model
 
     def _mean_model(self) -> Rows:
         """The server's model, with the clients' mean for whatever they keep of theirs."""
