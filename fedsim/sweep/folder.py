@@ -5,14 +5,14 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedsim.data.dataset import is_same_data
+from fedsim.data.dataset import Dataset, is_same_data
 from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
@@ -20,6 +20,7 @@ from fedsim.identity.syntax import digest
 from fedsim.launch.launch import scratch_folder
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.run import Run
+from fedsim.settings import suited
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.settings.sources import Values
 from fedsim.sweep.grid import Point
@@ -78,7 +79,7 @@ class SweepFolder:
         require(not RunFolder(path).is_run(), f"{path} holds a single run; give the sweep another --out")
         self.path = path
         self._stored: dict[str, _Stored] = {}
-        self._identities: dict[DataSettings, dict[str, str]] = {}
+        self._datasets: dict[DataSettings, Dataset] = {}
         self._looking = threading.Lock()
 
     def plan(self, points: list[Point]) -> list[Entry]:
@@ -138,10 +139,12 @@ class SweepFolder:
 
     def _with_settings_of(self, point: Point) -> Iterator[_Stored]:
         seed = point.settings.rounds.seed
-        for run in self._stored.values():
-            # The seed alone rules out most runs, and quickly.
-            if run.config.get("seed") == seed and run.has_settings_of(point):
-                yield run
+        # The seed alone rules out most runs, and quickly.
+        runs = [run for run in self._stored.values() if run.config.get("seed") == seed]
+        # Settling reads the data, so it waits for a run that could match.
+        if any("dataset" not in point.settings.differences(run.config) for run in runs):
+            settled = self._settled(point)
+            yield from (run for run in runs if run.has_settings_of(settled))
 
     def _find(self, point: Point) -> Entry | None:
         found = []
@@ -150,20 +153,26 @@ class SweepFolder:
             with suppress(BadInput):
                 run = self._read(seen.path)
                 status = Run(run.path).status
-                if run.has_settings_of(point) and run.has_code_of(point):
+                if run.has_settings_of(self._settled(point)) and run.has_code_of(point):
                     found.append((run, status))
         entries = [
             Entry(point, run.path, status, run.info.get("error") or "")
             for run, status in found
-            if is_same_data(self._identity(point.settings.data), run.info)
+            if is_same_data(self._dataset(point).identity, run.info)
         ]
         return min(entries, key=lambda entry: entry.due, default=None)
 
-    def _identity(self, settings: DataSettings) -> dict[str, str]:
-        if settings not in self._identities:
+    def _settled(self, point: Point) -> Point:
+        """With the model and the rates that its data decides, as a run stores them."""
+        return replace(point, settings=suited.for_data(point.settings, self._dataset(point)))
+
+    def _dataset(self, point: Point) -> Dataset:
+        """What is known of the point's data. Its files are gone."""
+        settings = point.settings.data.for_model(point.settings.model.model)
+        if settings not in self._datasets:
             with scratch_folder() as scratch:
-                self._identities[settings] = prepare(settings, scratch).identity
-        return self._identities[settings]
+                self._datasets[settings] = prepare(settings, scratch)
+        return self._datasets[settings]
 
     def _reserve(self, planned: Entry) -> Entry:
         """Make the folder of a new run. Another sweep may have used the planned name for another run."""

@@ -1,7 +1,5 @@
 """A table as a data set: which columns are the labels, the clients and the inputs, and which rows test."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +8,10 @@ import numpy as np
 
 from fedsim.data.pieces import Lazy, Rows
 from fedsim.data.readers import table_inputs, table_labels
-from fedsim.data.readers.arrays import Arrays, Samples, note
+from fedsim.data.readers.arrays import Arrays, Samples, naming, note
 from fedsim.data.readers.table_files import Table, from_frame, open_table
 from fedsim.data.readers.table_inputs import Column, LeftOut, Number
+from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import test_rows_of, tidy
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
@@ -74,19 +73,17 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         ]
 
     names = [first.header[index] for index in labels]
+    # The checks that all sources share know the labels only as y_train and y_test.
+    source = f"{first.source}, --label {settings.label}" if labels else first.source
     if text:
-        from fedsim.data.readers.texts import tidy_texts
-
         name = first.header[text[0]]
         texts = np.concatenate([table.text(table.find(name), trim=False).to_numpy() for table in tables])
-        with _naming(first, names):
-            arrays = tidy_texts(
-                *split(texts), settings if task is None else replace(settings, task=settings.task or task)
-            )
+        with naming(source):
+            arrays = tidy_texts(*split(texts), replace(settings, task=settings.task or task))
         described: dict[str, Any] = {"text_column": name}
     else:
         inputs, numbers, described = _inputs(columns[len(labels) :], rows[0], first.source)
-        with _naming(first, names):
+        with naming(source):
             arrays = tidy(*split(inputs), task=task, numbers=numbers)
     return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
 
@@ -153,13 +150,3 @@ def _with_names(arrays: Arrays, labels: list[str]) -> Arrays:
     if arrays.task == "classification" and len(labels) > 1:
         return replace(arrays, class_names=[labels[int(name)] for name in arrays.class_names])
     return arrays
-
-
-@contextmanager
-def _naming(table: Table, labels: list[str]) -> Iterator[None]:
-    """The checks that all sources share know the labels only as y_train and y_test."""
-    try:
-        yield
-    except BadInput as error:
-        label = f", --label {','.join(labels)}" if labels else ""
-        raise BadInput(f"{table.source}{label}: {error}") from error
