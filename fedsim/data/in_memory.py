@@ -12,8 +12,10 @@ class InMemory:
 
     @staticmethod
     def fits(value: Any) -> bool:
-        """Whether this is a pair of sets, a dict of them, or a Hugging Face data set."""
-        return isinstance(value, tuple | Mapping) or hasattr(value, "column_names")
+        """Whether this is a pair of sets, a dict of them, a Hugging Face data set or a DataFrame."""
+        return (
+            isinstance(value, tuple | Mapping) or hasattr(value, "column_names") or hasattr(value, "columns")
+        )
 
     def __call__(self) -> Any:
         return self._sets

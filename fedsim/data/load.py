@@ -12,7 +12,7 @@ from fedsim.data.cache import cached
 from fedsim.data.dataset import PAD, Dataset, digest
 from fedsim.data.readers import downloads, sources, synthetic, tff
 from fedsim.data.readers.arrays import number_owners
-from fedsim.data.settings import CUSTOM, DATASETS, DataSettings
+from fedsim.data.settings import COLUMN_FLAGS, CUSTOM, DATASETS, DataSettings
 from fedsim.errors import BadInput, require
 
 AUGMENTED = ("cifar10", "cifar100")
@@ -78,7 +78,7 @@ def _prepared(settings: DataSettings, folder: Path) -> Dataset:
         settings.targets in (None, CUSTOM, task),
         f"{settings.dataset} is for {task}, not for {settings.targets}; drop --task",
     )
-    sources.refuse_flags(settings, settings.dataset, *sources.COLUMN_FLAGS, "test_file")
+    settings.refuse(settings.dataset, *COLUMN_FLAGS, "test_file")
     dataset = _built_in(settings, folder)
     dataset = replace(dataset, label_values=tuple(range(dataset.classes)) or None)
     return _carve(dataset, settings, folder / "carved")

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsim.errors import require
 from fedsim.util import usercode
-from fedsim.util.fields import positive
+from fedsim.util.fields import flag, positive
 from fedsim.util.names import choose, choose_with_number, normalise_name
 
 DATASETS = {
@@ -27,6 +27,7 @@ TASKS = ("classification", "multilabel", "regression", "language", "segmentation
 CUSTOM = "custom"
 """Stands for a user's task that extends no built-in one, and so gets its targets as they are."""
 HUB = "hf:"
+COLUMN_FLAGS = ("label", "client_column", "text_column", "ignore_columns")
 # Each partition's default number, if it takes one, and its summary. Its rule has the same name in schemes.py.
 _PARTITIONS = {
     "iid": (None, "equal random shares"),
@@ -123,6 +124,11 @@ class DataSettings:
     def keeps(self, field: str) -> bool:
         """Whether a field beside the input and the target is read. Built-in tasks have a use for few."""
         return self.has_own_task or (field == "attention_mask" and bool(self.task or self.tokenizer))
+
+    def refuse(self, source: str, *names: str) -> None:
+        """Refuse any of these flags that is given, because `source` has no use for it."""
+        for name in names:
+            require(getattr(self, name) is None, f"{flag(name)} does not apply to {source}; drop it")
 
     def for_model(self, model: Any) -> "DataSettings":
         """These settings with a Hugging Face model's own tokenizer, unless one was chosen."""

@@ -4,6 +4,7 @@ import pickle
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from data_samples import blobs, load, pictures
@@ -75,6 +76,15 @@ def test_padding_is_no_target(tmp_path):
 def test_flags_without_a_use_are_refused(tmp_path, flags, cause):
     with pytest.raises(BadInput, match=cause):
         load(tmp_path, PLAIN, **flags)
+
+
+def test_data_frames_with_a_label_are_a_table(tmp_path):
+    pytest.importorskip("pyarrow")
+    frame = pd.DataFrame({"age": np.arange(20.0) % 7, "ill": ["no", "yes"] * 10})
+    assert len(load(tmp_path, lambda: frame, label="ill").test) == 4
+    assert load(tmp_path, both(frame), label="ill").class_names == ["no", "yes"]
+    with pytest.raises(BadInput, match="fields have no names"):
+        load(tmp_path, both((frame[["age"]], frame["ill"])), label="ill")
 
 
 def with_palette(mask):

@@ -28,7 +28,7 @@ def read_text(path: Path, most_characters: int, advice: str) -> str:
         require(path.stat().st_size <= 4 * most_characters, too_long)
         with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
             for piece in iter(lambda: file.read(_PIECE), ""):
-                require("\0" not in piece, f"{path} is not UTF-8 text; save it as UTF-8")
+                require("\0" not in piece, f"{path} has NUL bytes, so it is not UTF-8 text; save it as UTF-8")
                 pieces.append(piece)
                 require((len(pieces) - 1) * _PIECE + len(piece) <= most_characters, too_long)
     except UnicodeDecodeError as error:

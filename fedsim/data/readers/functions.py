@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
+
 from fedsim.data.in_memory import InMemory
 from fedsim.data.readers import hub, npz, sets
 from fedsim.data.readers.arrays import Arrays, naming, note
@@ -10,6 +12,7 @@ from fedsim.data.readers.sets import FORMS
 from fedsim.data.settings import DataSettings
 from fedsim.errors import require
 from fedsim.util import usercode
+from fedsim.util.extras import require_extra
 from fedsim.util.names import normalise_name
 from fedsim.util.seeding import derive, seeded
 
@@ -33,11 +36,26 @@ def read(settings: DataSettings) -> Arrays:
 def _arrays(returned: Any, settings: DataSettings) -> Arrays:
     if hub.is_dataset(returned):
         return hub.from_splits(returned, settings)
+    if isinstance(returned, pd.DataFrame):
+        return _from_frames(returned, None, settings)
     train, test = _pair(returned, settings)
+    if (
+        isinstance(train, pd.DataFrame)
+        and isinstance(test, pd.DataFrame)
+        and (settings.label or settings.text_column)
+    ):
+        return _from_frames(train, test, settings)
     require(test is not None, f"the test set is None; {FORMS}")
     if hub.is_dataset(train) and hub.is_dataset(test):
         return hub.from_splits({"train": train, "test": test}, settings)
     return sets.read(train, test, settings)
+
+
+def _from_frames(train: pd.DataFrame, test: pd.DataFrame | None, settings: DataSettings) -> Arrays:
+    require_extra("pyarrow", "a DataFrame with --label")
+    from fedsim.data.readers import table
+
+    return table.from_frames(train, test, settings)
 
 
 def _pair(returned: Any, settings: DataSettings) -> tuple[Any, Any]:

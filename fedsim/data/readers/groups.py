@@ -19,8 +19,17 @@ def by_size(sets: list[Rows]) -> Grouping:
     lowest = values[0].min()
     starts = np.unique(np.quantile(values[0], np.arange(BINS) / BINS, method="higher"))
     edges = [lowest, *starts[1:], values[0].max()]
-    names = [f"{start:.4g} to {end:.4g}" for start, end in pairwise(edges)]
+    names = [f"{start} to {end}" for start, end in pairwise(_shortened(edges))]
     return [np.searchsorted(starts[1:], each, side="right") for each in values], names
+
+
+def _shortened(numbers: list[float]) -> list[str]:
+    """With as few digits as tell them apart."""
+    for digits in range(3, 16):
+        rounded = [float(f"{number:.{digits}g}") for number in numbers]
+        if len(set(rounded)) == len(set(numbers)):
+            break
+    return [f"{number:,.15g}" for number in rounded]
 
 
 def by_rarest(sets: list[Rows], names: list[str], present: Callable[[np.ndarray], np.ndarray]) -> Grouping:

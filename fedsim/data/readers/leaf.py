@@ -11,7 +11,6 @@ from fedsim.data.readers import files
 from fedsim.data.readers.arrays import Arrays, Samples, naming, note
 from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import split_off_test, tidy
-from fedsim.data.readers.tree import is_image
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
 
@@ -68,7 +67,7 @@ def _clients(path: Path) -> list[tuple[str, np.ndarray, np.ndarray]]:
     missing = [user for user in listed if str(user) not in users] if isinstance(listed, list) else []
     require(not missing, f"{path} lists the user {missing[:1]}, who is not in user_data")
     clients = []
-    for user, samples in users.items():
+    for user, samples in sorted(users.items()):
         with naming(f"{path}, user {user}"):
             x, y = (samples.get(key) if isinstance(samples, dict) else None for key in "xy")
             if not isinstance(x, list) or not isinstance(y, list):
@@ -84,7 +83,6 @@ def _inputs(x: list[Any]) -> np.ndarray:
     if all(isinstance(each, list) and len(each) == 5 and isinstance(each[4], str) for each in x):
         x = [each[4] for each in x]
     if all(isinstance(each, str) for each in x):
-        require(not is_image(Path(x[0])), f"x names image files, such as {x[0]}; load them in a function")
         return np.array(x, object)
     array = _array("x", x)
     require(array.dtype.kind != "U", "a sample must be numbers or one text; load other kinds in a function")

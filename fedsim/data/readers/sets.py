@@ -15,7 +15,7 @@ from fedsim.data.readers.arrays import Arrays, Samples, note
 from fedsim.data.readers.columns import Column, Role
 from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import split_off_test, tidy
-from fedsim.data.settings import DataSettings
+from fedsim.data.settings import COLUMN_FLAGS, DataSettings
 from fedsim.errors import BadInput, require
 
 FORMS = "return (train, test), each a data set or a tuple (inputs, labels)"
@@ -60,6 +60,7 @@ class _Fields:
     def __call__(self, item: Any) -> dict[Any, Any]:
         if _is_sample(item) and not isinstance(item, Mapping):
             if not isinstance(item[0], Mapping):
+                self._settings.refuse("samples whose fields have no names", *COLUMN_FLAGS)
                 return dict(zip(Role, item, strict=False))
             item = {**item[0], **dict(zip(("y", "client"), item[1:], strict=False))}
         if isinstance(item, Mapping):

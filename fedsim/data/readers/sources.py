@@ -5,13 +5,11 @@ from pathlib import Path
 
 from fedsim.data.readers import corpus, files, leaf, npz, tree
 from fedsim.data.readers.arrays import Arrays
-from fedsim.data.settings import HUB, DataSettings
+from fedsim.data.settings import COLUMN_FLAGS, HUB, DataSettings
 from fedsim.errors import require
 from fedsim.util import usercode
-from fedsim.util.fields import flag
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
-COLUMN_FLAGS = ("label", "client_column", "text_column", "ignore_columns")
 
 
 def read(settings: DataSettings) -> Arrays:
@@ -20,29 +18,24 @@ def read(settings: DataSettings) -> Arrays:
     if usercode.is_reference(spec):
         from fedsim.data.readers import functions
 
-        refuse_flags(settings, "a function", "test_file")
+        settings.refuse("a function", "test_file")
         return functions.read(settings)
     if spec.startswith(HUB):
         from fedsim.data.readers import hub
 
-        refuse_flags(settings, spec, "test_file")
+        settings.refuse(spec, "test_file")
         return hub.read(settings)
     require(os.path.exists(spec), f"no such data file or folder: {spec}")
     if os.path.isdir(spec):
-        refuse_flags(settings, "a folder", "test_file")
+        settings.refuse("a folder", "test_file")
         return _read_folder(Path(spec), settings)
     return _read_file(Path(spec), settings)
-
-
-def refuse_flags(settings: DataSettings, source: str, *names: str) -> None:
-    for name in names:
-        require(getattr(settings, name) is None, f"{flag(name)} does not apply to {source}; drop it")
 
 
 def _read_file(path: Path, settings: DataSettings) -> Arrays:
     suffix = files.suffix_of(path)
     if suffix == ".json":
-        refuse_flags(settings, "LEAF's JSON", *COLUMN_FLAGS)
+        settings.refuse("LEAF's JSON", *COLUMN_FLAGS)
         return leaf.read(path, settings)
     has_columns = any(getattr(settings, name) for name in COLUMN_FLAGS)
     if suffix in TABLE_SUFFIXES or (has_columns and suffix != ".npz"):
@@ -51,7 +44,7 @@ def _read_file(path: Path, settings: DataSettings) -> Arrays:
         return table.read(path, settings)
     if suffix in corpus.SUFFIXES:
         return corpus.read(path, settings)
-    refuse_flags(settings, "a .npz file", *COLUMN_FLAGS, "test_file")
+    settings.refuse("a .npz file", *COLUMN_FLAGS, "test_file")
     return npz.read(path, settings)
 
 
@@ -61,7 +54,7 @@ def _read_folder(folder: Path, settings: DataSettings) -> Arrays:
         from fedsim.data.readers import hub
 
         return hub.read(settings)
-    refuse_flags(settings, "a folder; give a table's own file, or hf:FOLDER", *COLUMN_FLAGS)
+    settings.refuse("a folder, unless it is given as hf:FOLDER", *COLUMN_FLAGS)
     if _with_suffix(inside, ".npy") and not _holds_images(inside):
         return npz.read_folder(folder, _with_suffix(inside, ".npy"), settings)
     if files.by_split(_with_suffix(inside, ".bin"))[0]:

@@ -8,7 +8,7 @@ import numpy as np
 from fedsim.data.dataset import IGNORED
 from fedsim.data.pieces import Lazy, Rows, extremes, per_row
 from fedsim.data.readers import groups, masks
-from fedsim.data.readers.arrays import Arrays, Samples, as_type, finite
+from fedsim.data.readers.arrays import Arrays, Samples, as_type, finite, note
 from fedsim.data.readers.classes import number_classes
 from fedsim.data.settings import CUSTOM
 from fedsim.errors import require
@@ -32,9 +32,17 @@ def prepare(train: Samples, test: Samples, task: str | None) -> Arrays:
             )
         return _language(train, test, [train.inputs, test.inputs])
     both = [train.labels, test.labels]
+    is_inferred = task is None
     task = task or _infer(train.inputs, train.labels)
     if task == "classification" or (task == CUSTOM and _are_classes(both)):
-        return _classification(train, test, both)
+        arrays = _classification(train, test, both)
+        values = arrays.label_values or []
+        if is_inferred and len(values) > _FEW_VALUES and values[-1] > len(values):
+            note(
+                f"Note: the labels from {values[0]} to {values[-1]} are taken for {len(values):,} classes. "
+                "If they are quantities, give --task regression."
+            )
+        return arrays
     for key, labels in zip(_KEYS, both, strict=True):
         require(labels.dtype.kind in "biuf", f"{key} holds text, and --task {task} needs numbers")
     require(

@@ -1,6 +1,7 @@
 """Samples that are text: with labels, for classification or regression, and without, for next tokens."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fedsim.data.readers import blocks, tokenizers
 from fedsim.data.readers.arrays import Arrays, Samples, flat_ids, note, number_owners
 from fedsim.data.readers.tidy import tidy
 from fedsim.data.readers.tokenizers import Tokenizer, id_type
+from fedsim.data.readers.tree import is_image
 from fedsim.data.settings import CUSTOM, DataSettings
 from fedsim.data.subsets import sorted_by
 from fedsim.errors import require
@@ -50,6 +52,10 @@ def _strings(which: str, samples: Samples) -> list[str]:
     require(texts, f"the {which} set is empty")
     wrong = next((row for row, text in enumerate(texts) if not isinstance(text, str)), None)
     require(wrong is None, f"{which} sample {wrong} has no text; drop or fill it")
+    require(
+        not all(is_image(Path(text)) for text in texts[:_BATCH]),
+        f"the input names image files, such as {texts[0]}; load the images in a function",
+    )
     return texts
 
 

@@ -1,6 +1,7 @@
 """Turning text into token ids: by characters, by words, or with a Hugging Face tokenizer."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -85,13 +86,13 @@ class Words(_Counted):
         counts: Counter[str] = Counter()
         for text in texts:
             for piece in _pieces(text):
-                counts.update(_WORD.findall(piece.lower()))
+                counts.update(_words(piece))
         tokens = ["<pad>", "<unknown>", *(word for word, _ in counts.most_common(MOST_WORDS))]
         self._ids = {token: place for place, token in enumerate(tokens)}
         super().__init__("words", tokens)
 
     def encode(self, text: str) -> np.ndarray:
-        ids = [self._ids.get(word, self._UNKNOWN) for word in _WORD.findall(text.lower())]
+        ids = [self._ids.get(word, self._UNKNOWN) for word in _words(text)]
         return np.array(ids, id_type(self.vocabulary))
 
 
@@ -138,6 +139,11 @@ class Pretrained:
 
 def id_type(vocabulary: int) -> type:
     return np.int16 if vocabulary <= 2**15 else np.int32
+
+
+def _words(text: str) -> list[str]:
+    # Some systems write an accent as a character of its own, which would split its word.
+    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
 
 
 def _pieces(text: str) -> list[str]:
