@@ -24,7 +24,7 @@ _GRACE = 3.0
 def wait_for_preflight(
     experiment: Experiment, share: Share, scratch: Path, stop: threading.Event
 ) -> Preflight:
-    hub.prefetch(experiment.settings.model.model)
+    hub.prefetch(experiment.settings.model.model, experiment.settings.output.quiet)
     child = Child(partial(_preflight, experiment, share), scratch)
     watchdog = Watchdog(1, experiment.settings.placement.timeout)
     try:

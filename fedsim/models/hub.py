@@ -1,6 +1,8 @@
 """Naming pretrained models and finding their files. Only JSON and safetensors are ever fetched."""
 
 import os
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +31,16 @@ def resolve(spec: str) -> str:
     return spec
 
 
-def prefetch(spec: Any) -> None:
+def prefetch(spec: Any, quiet: bool) -> None:
     """Download without torch, where the user sees the progress and no timeout applies."""
     if is_pretrained(spec) and not _lacks_tag(spec):
-        folder_of(spec)
+        folder_of(spec, shows_progress=sys.stderr.isatty() and not quiet)
 
 
-def folder_of(spec: str) -> Path:
+def folder_of(spec: str, shows_progress: bool = False) -> Path:
     """The folder with the model's files, which are downloaded if the hub's cache lacks them."""
     name = spec.partition(":")[2]
-    folder = Path(name) if os.path.isabs(name) else _download(spec)
+    folder = Path(name) if os.path.isabs(name) else _download(spec, shows_progress)
     require((folder / "config.json").is_file(), f"--model {spec} has no config.json")
     require(
         any(folder.glob("model*.safetensors")),
@@ -48,12 +50,14 @@ def folder_of(spec: str) -> Path:
     return folder
 
 
-def _download(spec: str) -> Path:
+def _download(spec: str, shows_progress: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     repository = _repository(spec)
     try:
-        return Path(snapshot_download(repository, allow_patterns=_FILES))
+        with nullcontext() if shows_progress else disable_progress_bars():
+            return Path(snapshot_download(repository, allow_patterns=_FILES))
     except Exception as error:  # The hub's client raises many kinds, some of its HTTP library's.
         cause = " ".join(str(error).split())
         raise BadInput(f"--model {spec} is no folder here, and cannot be downloaded: {cause}") from error
