@@ -79,7 +79,6 @@ def test_flags_without_a_use_are_refused(tmp_path, flags, cause):
 
 
 def test_data_frames_with_a_label_are_a_table(tmp_path):
-    pytest.importorskip("pyarrow")
     frame = pd.DataFrame({"age": np.arange(20.0) % 7, "ill": ["no", "yes"] * 10})
     assert len(load(tmp_path, lambda: frame, label="ill").test) == 4
     assert load(tmp_path, both(frame), label="ill").class_names == ["no", "yes"]

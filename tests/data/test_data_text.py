@@ -197,7 +197,7 @@ def test_leafs_tweets_without_a_test_file(tmp_path):
         (leaf(a=([[1], [2, 3]], [0, 1])), "differ in length"),
         (leaf(a=([[1], [None]], [0, 1])), "missing"),
         (leaf(a=([[1]], [0]), b=([[1, 2]], [1])), "samples of b are not of the same"),
-        (leaf(a=(["0001.jpg"], [0])), "names image files"),
+        (leaf(a=(["0001.jpg"] * 6, [0, 1] * 3)), "names image files"),
         (leaf(), "no samples"),
     ],
     ids=range(11),

@@ -12,7 +12,6 @@ from fedsim.data.readers.sets import FORMS
 from fedsim.data.settings import DataSettings
 from fedsim.errors import require
 from fedsim.util import usercode
-from fedsim.util.extras import require_extra
 from fedsim.util.names import normalise_name
 from fedsim.util.seeding import derive, seeded
 
@@ -52,7 +51,6 @@ def _arrays(returned: Any, settings: DataSettings) -> Arrays:
 
 
 def _from_frames(train: pd.DataFrame, test: pd.DataFrame | None, settings: DataSettings) -> Arrays:
-    require_extra("pyarrow", "a DataFrame with --label")
     from fedsim.data.readers import table
 
     return table.from_frames(train, test, settings)
