@@ -47,6 +47,7 @@ class Request:
             else:
                 _record_start(folder, experiment, preflight)
             folder.write_clients(experiment.class_counts, experiment.dataset.group_names)
+            folder.write_preprocessing(experiment.dataset.preprocessing)
         except BaseException as error:
             folder.release()
             if isinstance(error, OSError):

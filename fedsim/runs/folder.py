@@ -183,6 +183,9 @@ class RunFolder:
         header = ["client", "samples", *(escape_formula(str(name)) for name in class_names)]
         self._write("clients.csv", csv_text([header, *table.tolist()]))
 
+    def write_preprocessing(self, facts: Row) -> None:
+        self._write("preprocessing.json", json.dumps(facts, indent=1) + "\n")
+
     def read_clients(self) -> tuple[np.ndarray, list[str]]:
         """What `write_clients` was given."""
         with self._reading("clients.csv") as content:

@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 
 import pytest
@@ -23,8 +24,19 @@ def test_partition_shows_the_split_that_a_run_trains_on(tmp_path, capsys):
         (client, samples, str(3 - counts.count("0")), str(counts.index(max(counts, key=int))))
         for client, samples, *counts in rows
     ]
+    assert json.loads((run.path / "preprocessing.json").read_text()) == {"classes": ["0", "1", "2"]}
     with Image.open(tmp_path / "new folder/split.png") as picture:
         assert picture.format == "PNG"
+
+
+def test_partition_says_what_stands_in_for_classes(tmp_path, capsys):
+    arrays = blobs(300)
+    arrays |= {"y_train": arrays["x_train"][:, 0], "y_test": arrays["x_test"][:, 0]}
+    flags = ["--dataset", save(tmp_path, arrays), "--partition", "labels:1", "--clients", "10"]
+    assert main(["partition", *flags, "--out", str(tmp_path / "a.svg")]) == 0
+    shown = capsys.readouterr().out
+    assert "ranges of the first target" in shown
+    assert len(re.findall(r" 30 +1 .* to .*100%", shown)) == 10
 
 
 def test_partition_abridges_many_clients(tmp_path, capsys):
