@@ -120,6 +120,8 @@ class Clients:
     """[n, ...] whatever `init` declared. It is kept between rounds and checkpointed."""
     received: dict[str, Tensor] = field(default_factory=dict)
     """For the runtime. Where clients start from different models, the rows that hooks see as the server."""
+    stale: Tensor | None = field(default=None, repr=False)
+    """For the runtime. The memory of `staleness`."""
     local: LocalData = field(default_factory=LocalData, repr=False)
     """For the runtime. It answers all the properties and methods below."""
 
@@ -141,6 +143,11 @@ class Clients:
     def ids(self) -> Tensor:
         """[n] each client's number, from 0."""
         return self.local.fact("ids")
+
+    @property
+    def staleness(self) -> Tensor:
+        """[n, 1] the server's steps between each client's download and the use of its message."""
+        return self.lr.new_zeros(self.lr.shape) if self.stale is None else self.stale
 
     @property
     def samples(self) -> Tensor:

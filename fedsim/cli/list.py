@@ -8,6 +8,7 @@ from fedsim.cli.parser import read_options, wants_help
 from fedsim.data.settings import DATASETS, PARTITIONS
 from fedsim.errors import BadInput
 from fedsim.models.catalog import MODELS
+from fedsim.orders.named import NAMED
 from fedsim.settings import algorithms
 from fedsim.settings.sources import shipped_configs
 from fedsim.util.names import choose
@@ -18,6 +19,7 @@ _FIRST_FAMILIES = ("Local SGD", "Federated averaging", "Local objectives", "Pers
 def main(argv: list[str]) -> int:
     topics: dict[str, Callable[[], str]] = {
         "algorithms": _algorithms,
+        "orders": _orders,
         "models": lambda: _table(MODELS),
         "datasets": lambda: _table(DATASETS),
         "partitions": lambda: _table(PARTITIONS),
@@ -48,6 +50,14 @@ def _algorithms() -> str:
             lines.append(own_flags)
     groups = families | {"Yours": yours}
     return "\n".join(f"\n {family}\n" + "\n".join(lines) for family, lines in groups.items() if lines)
+
+
+def _orders() -> str:
+    lines = []
+    for name, order in NAMED.items():
+        lines.append(_table({name: (inspect.getdoc(order) or "").partition("\n")[0]}))
+        lines.append(flags.describe(order, indent=6))
+    return "\n".join(lines)
 
 
 def _configs() -> str:

@@ -3,9 +3,11 @@
 from fedsim import api
 from fedsim.cli import flags
 from fedsim.cli.parser import read_flags, wants_help
+from fedsim.orders.named import with_order
 from fedsim.settings import algorithms
 from fedsim.settings.run import DEFAULT_ALGORITHM, GROUPS
 from fedsim.util import usercode
+from fedsim.util.fields import convert
 from fedsim.util.terminal import complain
 
 _STATUS = {"done": 0, "diverged": 1, "failed": 1, "interrupted": 130}
@@ -22,7 +24,7 @@ _SHORT = """The Overlap-Local-SGD authors' spellings work too: --size, --cp, --b
 def main(argv: list[str]) -> int:
     given = read_flags(argv)
     if wants_help(argv):
-        print(_help(str(given.get("algo", DEFAULT_ALGORITHM))))
+        print(_help(str(given.get("algo", DEFAULT_ALGORITHM)), given.get("order")))
         return 0
     outcome = api.start(given)
     if outcome.message:
@@ -30,8 +32,9 @@ def main(argv: list[str]) -> int:
     return _STATUS[outcome.status]
 
 
-def _help(spec: str) -> str:
+def _help(spec: str, order: str | None) -> str:
     name, algorithm = algorithms.find(spec)
+    algorithm = with_order(algorithm, convert("order", str, order))
     defaults = algorithms.merged_defaults(algorithm)
     own = flags.describe(algorithm) or "  It has none."
     sections = [f"{group.__doc__}:\n{flags.describe(group, defaults)}" for group in GROUPS.values()]

@@ -9,6 +9,8 @@ import numpy as np
 from fedsim.compare.records import Record
 from fedsim.errors import BadInput, require
 from fedsim.network.clock import Clock, TimedExchange
+from fedsim.network.devices import come_and_go
+from fedsim.network.round import TIMED_MODES
 from fedsim.network.settings import NetworkSettings
 from fedsim.runs import trace
 
@@ -21,15 +23,17 @@ def retime(records: list[Record], changes: Mapping[str, Any], notes: list[str]) 
     problems = []
     for record in records:
         rounds = record.column("round")
-        if record.folder:
+        if record.folder and not len(rounds):
             record.config |= changes
         if not len(rounds):
             continue
         try:
-            settings = _settings(record)
             text = _trace(record)
-            seed = record.config.get("seed") if settings.speed_spread or settings.jitter else None
-            key = (settings, record.config.get("clients"), seed, text)
+            settings = NetworkSettings(**_flags(record) | dict(changes))
+            _refuse_timed(record, settings, text)
+            record.config |= changes
+            seed = record.config.get("seed") if _is_random(settings) else None
+            key = (settings, record.config.get("clients"), record.info.get("weights"), seed, text)
             if key not in known:
                 known[key] = np.array([0.0, *replay(record)])
             require(rounds[-1] < len(known[key]), f"{record.path}: rounds.csv ends before metrics.csv does")
@@ -45,10 +49,13 @@ def retime(records: list[Record], changes: Mapping[str, Any], notes: list[str]) 
 
 def replay(record: Record, timeline: list[TimedExchange] | None = None) -> Iterator[float]:
     """The simulated seconds at the end of each round."""
-    settings = _settings(record)
     text = _trace(record)
+    # Such a run's times are in its trace, so it needs no file of profiles, which may be gone.
+    settings = NetworkSettings() if _first_mode(text) in TIMED_MODES else NetworkSettings(**_flags(record))
     try:
-        clock = Clock(settings, record.config["clients"], record.config["seed"])
+        clock = Clock(
+            settings, record.config["clients"], record.config["seed"], record.info.get("weights", 0)
+        )
         for round in trace.decode(text):
             clock.advance(round, timeline)
             yield clock.seconds
@@ -58,8 +65,37 @@ def replay(record: Record, timeline: list[TimedExchange] | None = None) -> Itera
         ) from error
 
 
-def _settings(record: Record) -> NetworkSettings:
-    return NetworkSettings(**{key: record.config[key] for key in KEYS if key in record.config})
+def _refuse_timed(record: Record, settings: NetworkSettings, text: str) -> None:
+    """Refuse a run that would have trained differently."""
+    run = f"{record.path} ({record.config.get('algo')})"
+    mode = _first_mode(text)
+    require(
+        mode not in TIMED_MODES,
+        f"{run} took its clients in the order of their arrival, so it would train differently; run it again",
+    )
+    has_server = settings.topology == "server"
+    require(
+        not (mode == "blocking" and has_server and come_and_go(settings)),
+        f"{run} would pick its clients among those online, and so train differently; run it again",
+    )
+    require(
+        has_server or not settings.server_bandwidth,
+        f"{run} has a ring and no server; use --server-bandwidth with --topology server",
+    )
+
+
+def _first_mode(text: str) -> str:
+    return text.partition("\n")[2].partition(",")[2].partition(",")[0]
+
+
+def _is_random(settings: NetworkSettings) -> bool:
+    draws = (settings.speed_spread, settings.jitter, settings.link_spread, settings.availability)
+    return any(draws) or bool(settings.server_bandwidth)
+
+
+def _flags(record: Record) -> dict[str, Any]:
+    """Those of the clock. An algorithm may have a flag of its own under such a name."""
+    return {key: record.config[key] for key in KEYS if key in record.config and key not in record.algo_flags}
 
 
 def _trace(record: Record) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,18 +63,27 @@ class Exchange:
         self.sum.total.zero_()
 
     def add(self, wave: Wave, message: Message, when: When) -> None:
+        pieces = self.transmit(wave, message, when)
+        self.add_pieces(wave.ids, wave.shares, wave.rows.table.shares[: len(wave)], pieces)
+
+    def transmit(self, wave: Wave, message: Message, when: When) -> dict[int, Tensor]:
+        """What reaches the server, as [n, m] pieces under their first columns in the flat message."""
         parts = wave.views.parts
-        shares = wave.rows.table.shares[: len(wave)]
         entries = self.uplink.transmit(message, wave.ids, parts, when)
         pieces = {self.layout.spans[name].start: rows for name, rows in entries.items()}
         changes = self.uplink.transmit_statistics(wave.ids, parts, when)
         if changes is not None:
             pieces[self.layout.entries_length] = changes
+        return pieces
+
+    def add_pieces(
+        self, clients: np.ndarray, shares: np.ndarray, shares_on_device: Tensor, pieces: dict[int, Tensor]
+    ) -> None:
         if self._held:
-            self._held.add(wave.ids, wave.shares, list(pieces.values()))
+            self._held.add(clients, shares, list(pieces.values()))
         else:
             for start, rows in pieces.items():
-                self.sum.add(rows, shares, start)
+                self.sum.add(rows, shares_on_device, start)
 
     def start(self, when: When) -> None:
         """Begin the sum over the workers."""

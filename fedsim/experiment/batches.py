@@ -52,15 +52,17 @@ class Batches:
         self._latest: dict[int, tuple[int, np.ndarray]] = {}
         """The latest block of each recent client, and its number. A finished one is never read again."""
 
-    def draws(self, round_index: int, clients: np.ndarray, width: int) -> Draws:
+    def draws(self, round_index: int | np.ndarray, clients: np.ndarray, width: int) -> Draws:
+        """Each client may be in a round of its own."""
         plan = self._plan
         passes = plan.settings.local_epochs or 1
         table = np.zeros((plan.steps[clients].max(), len(clients), width, 2), np.int64)
         sizes = np.zeros(table.shape[:2], np.int64)
+        rounds = np.broadcast_to(round_index, len(clients)).tolist()
         for column, client in enumerate(clients.tolist()):
             count = int(plan.samples[client])
             steps = int(plan.steps[client])
-            drawn = self._read(client, round_index * count, count)
+            drawn = self._read(client, rounds[column] * count, count)
             # Filler repeats a sample of the client's own: under BatchNorm it may share a lone one's batch.
             table[:, column] = drawn[0]
             step_in_pass, place = self._places(count // passes, int(plan.batch[client]))

@@ -10,9 +10,11 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.load import prepare
 from fedsim.errors import require
 from fedsim.experiment.plan import Plan
+from fedsim.orders import Asynchronous, order_of
 from fedsim.settings import suited
 from fedsim.settings.groups import MAX_ROUNDS
 from fedsim.settings.run import RunSettings, check_combination
+from fedsim.settings.timing import is_first_come
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
     rounds = replace(rounds, clients=len(parts))
     sizes = np.array([len(part) for part in parts])
     plan = Plan(rounds, settings.rate, sizes, poisson=settings.stages.dp_clip is not None)
+    plan = replace(plan, first_come=is_first_come(settings))
+    order = order_of(settings.algorithm)
+    if isinstance(order, Asynchronous):
+        concurrency = order.concurrency or plan.cohort_size
+        plan = replace(
+            plan, arrivals=order.arrivals, concurrency=concurrency, mixes_versions=order.starts_differ
+        )
     require(plan.rounds <= MAX_ROUNDS, f"the run has {plan.rounds:,} rounds, and the limit is {MAX_ROUNDS:,}")
     swa_start = settings.model.swa_start
     require(

@@ -20,6 +20,14 @@ class Plan:
     """Each client's number of samples."""
     poisson: bool = False
     """Sample each client independently, as the privacy accountant assumes."""
+    arrivals: int | None = None
+    """Under an asynchronous order, the messages in a round."""
+    concurrency: int | None = None
+    """Under an asynchronous order, the clients at work at any moment."""
+    mixes_versions: bool = False
+    """Under an asynchronous order, clients of several rounds train together."""
+    first_come: bool = False
+    """Rounds are synchronous, but the simulated clock decides who is in them."""
 
     @property
     def clients(self) -> int:
@@ -27,7 +35,19 @@ class Plan:
 
     @property
     def cohort_size(self) -> int:
-        return self.settings.cohort or self.clients
+        return self.arrivals or self.settings.cohort or self.clients
+
+    @property
+    def at_once(self) -> int:
+        """How many clients there usually are to train together."""
+        if not self.concurrency:
+            return self.cohort_size
+        return self.concurrency if self.mixes_versions else min(self.cohort_size, self.concurrency)
+
+    @property
+    def is_everyone(self) -> bool:
+        """Whether each client trains once in every round."""
+        return self.participation == 1 and not self.concurrency and not self.first_come
 
     @property
     def participation(self) -> float:
@@ -99,7 +119,7 @@ class Plan:
     def _weights(self) -> np.ndarray:
         return self.sizes if self.settings.weighting == "samples" else np.ones(self.clients)
 
-    def rates(self, round_index: int, steps: np.ndarray) -> np.ndarray:
+    def rates(self, round_index: int | np.ndarray, steps: np.ndarray) -> np.ndarray:
         """[step, client] rates in this round, 0 past a client's last step.
 
         Every client crosses the same stretch of the schedule, however many steps it takes.

@@ -1,1 +1,1 @@
-"""The simulated network and clock. Nothing here sleeps, and nothing here changes the maths."""
+"""The simulated network and clock. Nothing here sleeps or reads the host's clock."""

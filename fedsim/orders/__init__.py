@@ -4,12 +4,23 @@ import inspect
 
 from fedsim.algorithm import Algorithm, order_fields
 from fedsim.errors import require
+from fedsim.orders.asynchronous import Asynchronous, Buffered, Mixing
 from fedsim.orders.blocking import Blocking
 from fedsim.orders.lockstep import Lockstep
 from fedsim.orders.order import Order, Worker
 from fedsim.orders.overlapped import Overlapped
 
-__all__ = ["Blocking", "Lockstep", "Order", "Overlapped", "Worker", "order_of"]
+__all__ = [
+    "Asynchronous",
+    "Blocking",
+    "Buffered",
+    "Lockstep",
+    "Mixing",
+    "Order",
+    "Overlapped",
+    "Worker",
+    "order_of",
+]
 
 
 def order_of(algorithm: Algorithm) -> Order:

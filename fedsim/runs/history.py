@@ -16,7 +16,7 @@ class History:
     round: int = 0
     """Rounds finished."""
     samples: int = 0
-    drift: float = 0.0
+    drift: float | None = 0.0
     scores: dict[str, int] = field(default_factory=dict)
     """The training loss and metrics since the last row, summed in units of 1 / `SCORE_UNIT`."""
     algorithm: dict[str, float] = field(default_factory=dict)

@@ -25,6 +25,12 @@ class RoundSettings:
     """power:D draws D candidates by their size, and the --cohort with the highest loss trains."""
     client_dropout: float = 0.0
     """The chance that a sampled client drops out of a round."""
+    overselect: float | None = None
+    """Start this many times --cohort, such as 1.3, and keep the first --cohort to arrive."""
+    deadline: float | None = None
+    """End a round after this many simulated seconds, without the clients that are late."""
+    order: str | None = None
+    """Run the algorithm in another order, such as buffered, with that order's flags; see `fedsim list`."""
     tau: int | None = 8
     """Local steps in a round."""
     local_epochs: int | None = None
@@ -42,6 +48,8 @@ class RoundSettings:
 
     def __post_init__(self) -> None:
         positive(self, "clients", "cohort", "tau", "local_epochs", "epochs", "rounds", "batch_size")
+        positive(self, "deadline")
+        at_least(self, 1, "overselect")
         at_least(self, 0, "seed", "client_dropout")
         require(self.client_dropout < 1, "--client-dropout must be below 1")
         at_most(self, MAX_CLIENTS, "clients", "cohort")
@@ -72,6 +80,10 @@ class RoundSettings:
             f"--select power:D takes a whole number of candidates from --cohort to --clients, not {count:g}",
         )
         object.__setattr__(self, "select", f"power:{count:.0f}")
+
+    def started(self, clients: int) -> int:
+        """How many of so many clients a round starts. 1.15 times 100 is 115."""
+        return min(int((self.overselect or 1) * (self.cohort or clients) + 1e-9), clients)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from fedsim.models import catalog
 from fedsim.models.settings import PretrainedSettings, SizeSettings
 from fedsim.needs import AVERAGING, Needs
 from fedsim.network.settings import NetworkSettings
-from fedsim.orders import Blocking, order_of
+from fedsim.orders import Asynchronous, Blocking, order_of
+from fedsim.orders.named import NAMED, with_order
 from fedsim.settings import algorithms
 from fedsim.settings.groups import (
     EngineSettings,
@@ -29,6 +30,7 @@ from fedsim.settings.groups import (
 from fedsim.settings.layers import RIVALS, merge, settle_rivals, without_no
 from fedsim.settings.sources import SHORT, SWITCHES, Values, key_of, read_config, spell_out
 from fedsim.settings.stages import StageSettings
+from fedsim.settings.timing import check_timing
 from fedsim.util import usercode
 from fedsim.util.fields import convert, flag, types_of
 from fedsim.util.names import choose
@@ -86,7 +88,7 @@ class RunSettings:
 
     @property
     def algorithm(self) -> Algorithm:
-        return algorithms.find(self.algo)[1](**self.algorithm_values)
+        return with_order(algorithms.find(self.algo)[1], self.rounds.order)(**self.algorithm_values)
 
     @property
     def label(self) -> str:
@@ -95,7 +97,7 @@ class RunSettings:
 
     def with_code(self) -> "RunSettings":
         """These settings, bound to the user's code as it is now."""
-        algo = self.algo if usercode.is_reference(self.algo) else type(self.algorithm)
+        algo = self.algo if usercode.is_reference(self.algo) else algorithms.find(self.algo)[1]
         specs = {"algo": algo, "model": self.model.model, "dataset": self.data.dataset}
         specs["aggregate"] = self.stages.aggregate
         return replace(self, code=read_code(specs))
@@ -145,11 +147,15 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
         layers.insert(0, dict(stored))
     algo, algorithm = algorithms.find(_take_algorithm(layers))
     label = usercode.describe(algo).rpartition(":")[2]
+    order = _order_in(layers, algorithm)
+    algorithm = with_order(algorithm, order)
     _check_own_flags(algorithm)
     chosen = settle_rivals(merge(_checked(layer, algorithm, label) for layer in layers))
     # An algorithm's defaults may have changed since the run was stored.
     defaults = {} if stored else _defaults(algorithm, label, chosen)
     values = settle_rivals(merge([defaults, chosen]))
+    if order:
+        values["order"] = order
     values["model"] = catalog.resolve(values.get("model", ModelSettings.model))
 
     own = {field.name: values.get(field.name, field.default) for field in fields(algorithm)}
@@ -173,9 +179,12 @@ def check_combination(settings: RunSettings) -> None:
         algorithm = settings.algorithm
         if rounds.clients:
             algorithm.validate(rounds.clients)
-    order_of(algorithm).check(settings)
+    order = order_of(algorithm)
+    order.check(settings)
+    check_timing(settings)
     if rounds.clients:
-        settings.stages.check_sizes(rounds.clients, rounds.cohort or rounds.clients)
+        cohort = order.arrivals if isinstance(order, Asynchronous) else rounds.cohort or rounds.clients
+        settings.stages.check_sizes(rounds.clients, cohort)
     sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))
     if order_of(algorithm).keeps_model:
         require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")
@@ -258,6 +267,12 @@ def _take_algorithm(layers: list[Values]) -> Any:
             if spec and key in _own_types(spec):
                 del layer[key]
     return winner
+
+
+def _order_in(layers: list[Values], algorithm: type[Algorithm]) -> str | None:
+    """The strongest --order. A plug-in may have a flag of that name."""
+    order = convert("order", str, merge(layers).get("order"))
+    return None if order is None or "order" in types_of(algorithm) else choose("order", order, NAMED)
 
 
 def _own_types(spec: Any) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class Footprint:
     def stored(self) -> int:
         """Bytes that all clients keep by the end of the run, and a round's staged copies."""
         plan = self.experiment.plan
-        trained = plan.clients * (1 - (1 - plan.participation) ** plan.rounds)
+        trained = plan.clients * (1 - max(1 - plan.participation, 0) ** plan.rounds)
         return int((trained + plan.cohort_size) * self.state.schema.kept_bytes)
 
     def wave(self, workers: int, room: GpuRoom | None) -> int:
@@ -114,7 +114,7 @@ class Footprint:
         else:
             # A low-rank layer's rows and gradients never enter the cache, but they do take memory.
             fits = min(_CPU_WAVE // (self.client - 3 * self.low_rank), _CPU_ROWS // self.client)
-        return max(1, min(settings.wave or fits, math.ceil(plan.cohort_size / workers)))
+        return max(1, min(settings.wave or fits, math.ceil(plan.at_once / workers)))
 
     def store_fits(self, workers: int, way: str, wave: int, room: GpuRoom) -> bool:
         """Whether what clients keep can lie on the GPU, and still leave a margin for its libraries."""
@@ -132,10 +132,12 @@ class Footprint:
         wave = self.wave(workers, None) if self.experiment.settings.engine.wave else 1
         are_held = self.state.uplink.holds_messages
         messages = 2 * plan.cohort_size * self.state.uplink.layout.length * 4 if are_held else 0
+        in_flight = (plan.concurrency + plan.cohort_size) if plan.concurrency else 0
         on_device = {
             "training; lower --batch-size, --micro-batch, --wave or --workers": workers * wave * self.client,
             "copies of the model; lower --workers": workers * 4 * self._weights,
             "frozen weights, which each worker holds; lower --workers": workers * self.facts.frozen_bytes,
+            "messages in flight; lower --concurrency": 2 * in_flight * self.state.uplink.layout.length * 4,
             "messages that the server compares; lower --cohort": messages,
         }
         # A checkpoint brings every worker's clients to the first.

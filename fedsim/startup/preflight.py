@@ -32,7 +32,7 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
     gpus = list(range(torch.cuda.device_count())) if settings.placement.device != "cpu" else []
     gpus = gpus if gpus and torch.cuda.is_available() else []
     wanted = replace(settings.placement, workers=share.workers or settings.placement.workers)
-    placement = place(wanted, plan.cohort_size, *share.of(gpus, machine.cores()))
+    placement = place(wanted, plan.at_once, *share.of(gpus, machine.cores()))
     if settings.engine.deterministic:
         # A kernel's sums depend on how many threads share them.
         placement = replace(placement, threads=1)

@@ -1,6 +1,7 @@
 """Clients of one wave that start from different models. Their hooks see a server with a row for each."""
 
 from copy import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,12 +12,14 @@ from fedsim.state.server import ServerState
 from fedsim.util.seeding import reseeded
 from fedsim.util.tensors import Rows, cloned
 
+CLIENT_HOOKS = ("receive", "correct", "send")
+"""What `loss` reads counts under `correct`."""
 _CLIENTS = 3
 
 
 def read_by_clients(server: ServerState) -> Rows:
     """One row of each of the server's tensors that clients' hooks read, as views. A number is [1, 1]."""
-    reads = server.hook_facts.reads["correct"] | server.hook_facts.reads["send"]
+    reads = set().union(*(server.hook_facts.reads[hook] for hook in CLIENT_HOOKS))
     tensors = _tensors(server.hooks.server)
     return {key: torch.atleast_1d(value)[None] for key, value in tensors.items() if key in {"x", *reads}}
 
@@ -26,7 +29,7 @@ def takes_rows(server: ServerState) -> bool:
 
     `clients.x - server.x` does, by broadcasting. `server.x.norm()` would run, and be wrong.
     """
-    if not (server.hook_facts.is_steady("correct") and server.hook_facts.is_steady("send")):
+    if not all(map(server.hook_facts.is_steady, CLIENT_HOOKS)):
         # Which entries they read may then change from round to round.
         return False
     hooks = server.hooks
@@ -78,10 +81,21 @@ def _with_own_server(hooks: Hooks, received: Rows, client: int) -> Hooks:
 def _outcome(hooks: Hooks, clients: Clients) -> Rows:
     hooks = copy(hooks)
     hooks.reads = set()
+    count = len(clients.x)
+    clients.local = hooks.dry("receive", count)
+    hooks.receive(clients)
+    losses = {}
+    if "loss" in hooks.defined:
+        clients.local = hooks.dry("loss", count)
+        with torch.enable_grad():
+            leaves = replace(clients, x=clients.x.detach().requires_grad_())
+            losses["loss"] = hooks.loss(leaves, clients.batch.real.shape[1]).detach()
+    clients.local = hooks.dry("correct", count)
     hooks.correct(clients)
+    clients.local = hooks.dry("send", count)
     message = {f"message/{name}": value for name, value in hooks.send(clients).items()}
     state = {f"state/{name}": value for name, value in clients.state.items()}
-    return {"x": clients.x, "grad": clients.grad} | message | state
+    return {"x": clients.x, "grad": clients.grad} | losses | message | state
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:

@@ -70,6 +70,7 @@ class WaveRows:
             else scratch._received
         )
         self.table = StepTable(*shape, like=self._grad)
+        self._staleness = self._grad.new_zeros(shape.clients, 1)
         self.views = lru_cache(maxsize=256)(self._views)
 
     def _views(self, low: int, high: int) -> RowViews:
@@ -86,6 +87,7 @@ class WaveRows:
             reach=table.reach[low:high],
             state={name: parts[key] for name, key in self._state_keys.items()},
             received={key: rows[low:high] for key, rows in self._received.items()},
+            stale=self._staleness[low:high],
         )
         tensors = model | others | {"gradient": grad, "scores": table.scores[low:high]}
         grad_views = [slot.view(grad) for slot in layout.slots["weights"]]

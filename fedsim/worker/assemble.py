@@ -18,6 +18,7 @@ from fedsim.experiment.batches import Batches
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import assign_workers, count_waves
 from fedsim.experiment.privacy import new_secret
+from fedsim.network.devices import Devices
 from fedsim.orders import order_of
 from fedsim.process.spec import WorkerSpec
 from fedsim.startup import tuning
@@ -76,6 +77,7 @@ def assemble(
     graphs = make_graphs(settings, layout, state, note)
     choice = choose_way(spec, problem, state, graphs, group, earlier, note)
     engine = choice.engine
+    weights = sum(weight.numel() for weight in layout.module.parameters())
     layout.drop_own_weights(server.model)
     if engine.bf16:
         layout.round_frozen_weights()
@@ -92,6 +94,7 @@ def assemble(
         TrainMetrics(score_names(problem, state), device, earlier["history"]["round"] if earlier else 0),
         graphs,
         control,
+        Devices(settings.network, experiment.plan.clients, settings.rounds.seed, weights),
     )
 
     reducer = Reducer(group, server.hooks.server.x, exact=settings.engine.deterministic)
@@ -104,7 +107,9 @@ def assemble(
 
     plan = experiment.plan
     order = order_of(server.hooks.algorithm)
-    rounds = worker_for(order)(order, plan, server, clients, exchange_for(state.uplink), graphs, control)
+    rounds = worker_for(order, plan)(
+        order, plan, server, clients, exchange_for(state.uplink), graphs, control
+    )
     lockstep = None
     if state.gradient_uplink:
         exchange = exchange_for(state.gradient_uplink)
@@ -116,7 +121,7 @@ def assemble(
     batch = evaluation_batch(facts, gpu_room(spec.preflight.placement, device))
     evaluator = Evaluator(experiment, engine, facts, batch, store, reducer, control.heartbeat)
     identity = {"constants": constants} | choice.identity(group.size)
-    return Assembled(federation, evaluator, engine, identity, choice.facts)
+    return Assembled(federation, evaluator, engine, identity, choice.facts | {"weights": weights})
 
 
 def _make_store(
@@ -136,7 +141,7 @@ def _make_store(
     fits = room is None or footprint.store_fits(group.size, choice.way, wave, room)
     hosted = int((assign_workers(plan.samples, group.size) == group.rank).sum())
     waves = count_waves(hosted, wave)
-    same_waves_always = plan.participation == 1 and state.schema.kept
+    same_waves_always = plan.is_everyone and state.schema.kept
     if same_waves_always and (waves == 1 or (fits and waves <= _MOST_RESIDENT_WAVES)):
         return ResidentStore(layout, state.schema, shape, waves)
     return ClientStore(layout, state.schema, shape, layout.device if fits else torch.device("cpu"))

@@ -10,6 +10,7 @@ from fedsim.exchange.uplink import When
 from fedsim.experiment.batches import Batches, Draws
 from fedsim.experiment.placement import assign_workers, count_waves
 from fedsim.experiment.plan import Plan
+from fedsim.network.devices import Devices
 from fedsim.state.server import Download
 from fedsim.state.store import ClientStore
 from fedsim.state.wave import Wave
@@ -31,17 +32,20 @@ class HostedClients:
         metrics: TrainMetrics,
         graphs: Eager,
         control: Control,
+        devices: Devices,
     ) -> None:
         self._plan = plan
         self._batches = batches
         self.store = store
         self.trainer = trainer
         self.metrics = metrics
+        self.devices = devices
+        """All clients' simulated speeds and links."""
         self._graphs = graphs
         self._control = control
         self._group = control.group
         self.worker_of = assign_workers(plan.samples, self._group.size)
-        self.stateless = not store.schema.kept and plan.participation < 1
+        self.stateless = not store.schema.kept and not plan.is_everyone
         """Clients that keep nothing can train anywhere, so each round's cohort is dealt out by its load."""
 
     def waves(self, cohort: np.ndarray, step: int = 0) -> list[Wave]:
@@ -81,16 +85,21 @@ class HostedClients:
             (kind, wave.rows, len(wave), sources), work, lambda: {name: parts[name] for name in rows}
         )
 
-    def draws(self, wave: Wave, round_index: int) -> Draws:
+    def draws(self, wave: Wave, round_index: int | np.ndarray) -> Draws:
         return self._batches.draws(round_index, wave.ids, self.store.shape.width)
 
     def train(self, wave: Wave, draws: Draws, rates: np.ndarray, when: When, update: bool = True) -> None:
         """Take the drawn steps at these [step, client] rates, and count their scores."""
+        self.take_steps(wave, draws, rates, when, update)
+        count = partial(self.metrics.add, wave.views.tensors["scores"])
+        self._graphs.run(("count", wave.rows, len(wave)), count, self.metrics.tensors)
+        self.metrics.latest_samples = int(draws.sizes.sum())
+
+    def take_steps(
+        self, wave: Wave, draws: Draws, rates: np.ndarray, when: When, update: bool = True
+    ) -> None:
         seed_everything(derive(self._plan.settings.seed, "dropout", *when, int(wave.ids[0])))
         self.trainer.begin(wave, rates, draws)
         if self.trainer.local:
             self.trainer.local.start(wave, len(rates), *when)
         self.trainer.train(wave, draws, self._control.beat, update)
-        count = partial(self.metrics.add, wave.views.tensors["scores"])
-        self._graphs.run(("count", wave.rows, len(wave)), count, self.metrics.tensors)
-        self.metrics.latest_samples = int(draws.sizes.sum())

@@ -28,7 +28,7 @@ class Played(NamedTuple):
     """Its download does not yet count the server's state."""
     reads: list[bool]
     """For each entry of the server's state, whether this worker's clients read it."""
-    drift: float
+    drift: float | None
 
 
 @dataclass
@@ -57,6 +57,7 @@ class Federation:
             cohort = self.rounds.cohort(round_index, self.secret)
         self._announce_cohort(cohort)
         lockstep = self.lockstep if hooks.in_lockstep() else None
+        measure_drift = measure_drift and self.rounds.measures_drift
         drift = Drift(self.reducer, hooks.server.x) if measure_drift and not lockstep else None
         if self.control.interruptible:
             self.clients.store.back_up()
@@ -71,6 +72,8 @@ class Federation:
         self.graphs.run(("end of round",), self._end_round, self.clients.metrics.tensors)
         reads = [f"state/{name}" in hooks.reads for name in hooks.server.state]
         played = self._for_the_clock(round_index, cohort, in_lockstep=lockstep is not None)
+        if not self.rounds.measures_drift:
+            return Played(played, reads, None)
         return Played(played, reads, drift.result() if drift else 0.0)
 
     def _announce_round(self, round_index: int) -> None:

@@ -1,11 +1,16 @@
 """Which kind of worker plays each family of orders."""
 
-from fedsim.orders import Order
+from fedsim.experiment.plan import Plan
+from fedsim.orders import Asynchronous, Order
+from fedsim.worker.asynchronous import AsynchronousWorker
+from fedsim.worker.first_come import FirstComeWorker
 from fedsim.worker.rounds import RoundWorker
 
-WORKERS: dict[type, type[RoundWorker]] = {Order: RoundWorker}
+WORKERS: dict[type, type[RoundWorker]] = {Order: RoundWorker, Asynchronous: AsynchronousWorker}
 
 
-def worker_for(order: Order) -> type[RoundWorker]:
+def worker_for(order: Order, plan: Plan) -> type[RoundWorker]:
     """That of the order's nearest parent."""
+    if plan.first_come:
+        return FirstComeWorker
     return next(WORKERS[parent] for parent in type(order).__mro__ if parent in WORKERS)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -30,6 +30,8 @@ class RoundWorker:
     Nothing that outlasts the round changes before `commit`, apart from what the store can roll back.
     An order that needs more than one server and one mean has a subclass, listed in `worker/kinds.py`.
     """
+
+    measures_drift: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -63,7 +63,9 @@ class Simulation:
         self._facts = parts.facts
         self._metrics = parts.federation.clients.metrics
         self._history = History()
-        self._clock = Clock(settings.network, self._plan.clients, settings.rounds.seed)
+        self._clock = Clock(
+            settings.network, self._plan.clients, settings.rounds.seed, parts.facts["weights"]
+        )
         self._average = None
         if settings.model.swa_start is not None:
             feed = parts.federation.clients.trainer.feed
@@ -193,6 +195,7 @@ class Simulation:
             "comm_s": round(history.comm_s, 4),
             "wall_s": round(time.perf_counter() - self._started, 4),
             "sim_s": self._clock.seconds,
+            **self._clock.take_figures(),
             **figures,
             **history.algorithm,
         }

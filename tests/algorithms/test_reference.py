@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from event_loop import ASYNCHRONOUS
 from reference import BASE, FLAGS, OVERLAPPED, UNEQUAL, Reference, assert_same, bare, normed, write_data
 
 import fedsim
@@ -28,7 +29,7 @@ def both(tmp_path):
 
 
 def test_every_built_in_has_a_reference():
-    assert sorted(FLAGS) == sorted(algorithms.shipped())
+    assert sorted([*FLAGS, *ASYNCHRONOUS]) == sorted(algorithms.shipped())
 
 
 @pytest.mark.parametrize("algo", FLAGS)

@@ -90,7 +90,7 @@ class _Chooser:
         self._group = group
         self._usual = usual
         self._checks = checks
-        self._clients = math.ceil(spec.experiment.plan.cohort_size / group.size)
+        self._clients = math.ceil(spec.experiment.plan.at_once / group.size)
         self._room = gpu_room(spec.preflight.placement, problem.layout.device)
         self._low_rank_slots: list[int] = []
         if isinstance(usual, Tuned):

@@ -34,7 +34,7 @@ def find_low_rank_slots(experiment: Experiment, problem: Problem, bf16: bool, ho
     order = order_of(algorithm)
     start_alike = type(order).receive is Order.receive and not order.starts_differ
     descends = RowOptimizer(settings.optimizer).is_plain_descent and not hooks.edits_gradient
-    has_waves = not settings.engine.deterministic and settings.engine.wave != 1 and plan.cohort_size > 1
+    has_waves = not settings.engine.deterministic and settings.engine.wave != 1 and plan.at_once > 1
     if not (start_alike and hooks.starts_from_server and descends and has_waves):
         return []
     rank = int(plan.steps.max()) * max(int(plan.batch.max()), 2)

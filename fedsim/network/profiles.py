@@ -1,0 +1,149 @@
+"""--profiles: a table of devices, with their speeds, their links and the times at which they are online."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.errors import BadInput, require
+from fedsim.network.availability import Availability
+from fedsim.util.names import choose, normalise_name
+
+_MEGABIT = 1e6 / 8
+_FIGURES = {
+    "step_time": ("step_time", 1.0),
+    "speed": ("speed", 1.0),
+    "up_mbps": ("up", _MEGABIT),
+    "down_mbps": ("down", _MEGABIT),
+    "latency_ms": ("latency", 1e-3),
+}
+"""Each column with the name of its figure, and its unit in seconds and bytes."""
+_WINDOW = ("online_from", "online_until")
+_COLUMNS = ("client", *_FIGURES, *_WINDOW)
+
+Window = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """Client i is device i. With more clients than devices, they are taken again from the first."""
+
+    figures: dict[str, np.ndarray] = field(default_factory=dict)
+    """A value for each device; NaN where the flag applies."""
+    windows: list[list[Window]] = field(default_factory=list)
+    """Of each device, in order. One without any is always online."""
+    digest: str = ""
+
+    @property
+    def has_windows(self) -> bool:
+        return any(self.windows)
+
+    def column(self, name: str, clients: int, usual: float) -> np.ndarray:
+        values = np.resize(self.figures.get(name, np.nan), clients)
+        return np.where(np.isnan(values), usual, values)
+
+    def availability(self, clients: int, period: float | None) -> Availability:
+        end = max(own[-1][1] for own in self.windows if own)
+        period = period or end
+        require(period >= end, f"--profiles has times up to {end:g}, beyond --availability-period {period:g}")
+        windows = [self.windows[client % len(self.windows)] or [(0, period)] for client in range(clients)]
+        start, until = np.concatenate(windows).T
+        owners = np.repeat(np.arange(clients), list(map(len, windows)))
+        return Availability(owners, start, until - start, period)
+
+
+def read_profiles(path: str) -> Profiles:
+    try:
+        return _parse(Path(path), Path(path).read_bytes())
+    except OSError as error:
+        raise BadInput(f"--profiles: cannot read {path}: {error.strerror}") from error
+
+
+@lru_cache(maxsize=4)
+def _parse(path: Path, content: bytes) -> Profiles:
+    # pyarrow takes a while to load, and most runs have no such file.
+    from fedsim.util.numbers import read_numbers
+    from fedsim.util.sheets import NoHeader, read_sheet
+
+    try:
+        sheet = read_sheet(path, content, _is_header)
+    except NoHeader:
+        raise BadInput(f"{path} needs a header with some of the columns {', '.join(_COLUMNS)}") from None
+    places = _places(path, sheet.header)
+    rows = len(sheet.lines)
+    require(rows, f"{path} has no rows under its header")
+    numbers = read_numbers(sheet, [index for name, index in places.items() if name != "client"])
+    values = {name: np.full(rows, np.nan) for name in _COLUMNS[1:]}
+    for name in values.keys() & places.keys():
+        values[name], is_text = numbers[places[name]]
+        may_be_zero = name in ("latency_ms", "online_from")
+        too_low = values[name] < 0 if may_be_zero else values[name] <= 0
+        for row in np.flatnonzero(is_text | too_low | np.isinf(values[name]))[:1]:
+            raise BadInput(
+                f"{sheet.place(row)}: {name} must be a number {'from' if may_be_zero else 'above'} 0, "
+                f"not {sheet.columns[places[name]][row].as_py()!r}"
+            )
+    start, until = (values[name] for name in _WINDOW)
+    is_window = start < until
+    for row in np.flatnonzero(~is_window & ~(np.isnan(start) & np.isnan(until)))[:1]:
+        raise BadInput(f"{sheet.place(row)}: online_from and online_until go together, the earlier first")
+
+    names = sheet.columns[places["client"]].to_pylist() if "client" in places else map(str, range(rows))
+    rows_of = defaultdict(list)
+    for row, name in enumerate(names):
+        require(name, f"{sheet.place(row)}: the client is missing")
+        rows_of[name].append(row)
+    devices = [rows_of[name] for name in _in_order(list(rows_of))]
+    figures = {}
+    for column, (name, unit) in _FIGURES.items():
+        stated = [np.unique(values[column][own]) for own in devices]
+        for own, unlike in zip(devices, stated, strict=True):
+            require(
+                np.isfinite(unlike).sum() <= 1,
+                f"{sheet.place(own[0])}: this client has another {column} in a later row",
+            )
+        figures[name] = np.array([unlike[0] for unlike in stated]) * unit
+    windows = [_merged([(start[row], until[row]) for row in own if is_window[row]]) for own in devices]
+    meaning = repr(([each.tolist() for each in figures.values()], windows))
+    return Profiles(figures, windows, hashlib.sha256(meaning.encode()).hexdigest())
+
+
+def _is_header(names: list[str]) -> bool:
+    return not {_plain(name) for name in names}.isdisjoint(map(normalise_name, _COLUMNS))
+
+
+def _plain(heading: str) -> str:
+    return normalise_name(heading.replace(" ", ""))
+
+
+def _places(path: Path, header: list[str]) -> dict[str, int]:
+    """A misspelt column must not pass for a remark, so every heading has to be known."""
+    places: dict[str, int] = {}
+    for index, heading in enumerate(header):
+        if heading:
+            try:
+                name = choose("column", heading.replace(" ", "_"), _COLUMNS)
+            except BadInput as error:
+                raise BadInput(f"{path}: {error}") from None
+            require(name not in places, f"{path} has two columns {name}")
+            places[name] = index
+    require(places.keys() - {"client"}, f"{path} needs some of the columns {', '.join(_COLUMNS[1:])}")
+    return places
+
+
+def _in_order(names: list[str]) -> list[str]:
+    """Numbers by their value, and other names as they first appear."""
+    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+
+
+def _merged(windows: list[Window]) -> list[Window]:
+    merged: list[Window] = []
+    for start, until in sorted(windows):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], float(until)))
+        else:
+            merged.append((float(start), float(until)))
+    return merged
