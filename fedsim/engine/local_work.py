@@ -39,6 +39,8 @@ class _Tables:
     """Only those that a hook has asked for."""
     first_statistics: Tensor | None = None
     second_draws: Tensor | None = None
+    second_samples: np.ndarray | None = None
+    """Their [step, client, width] samples on the host, for a feed that reads ahead."""
 
 
 class LocalWork:
@@ -92,6 +94,7 @@ class LocalWork:
                 tables.second_draws = torch.zeros(sizes, dtype=torch.int64, device=self.layout.device)
             draws = self.data.second_draws(wave.ids, steps, shape.width, round_index, tables.first_step)
             tables.second_draws[:steps, : len(wave)] = upload(draws, self.layout.device)
+            tables.second_samples = draws[:, :, 0]
 
     def finish(self, wave: Wave) -> None:
         wave.views.clients.local = _Finished(self, wave.rows, 0, len(wave))
