@@ -42,7 +42,7 @@ def pieces(array: Rows) -> Iterator[np.ndarray]:
         yield np.asarray(array[start : start + step])
 
 
-def per_row(array: Rows, summarise: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def per_row(array: Rows, summarise: Callable[[np.ndarray], Any]) -> np.ndarray:
     """One value for each row. `summarise` gets pieces as [row, value]."""
     return np.concatenate([summarise(piece.reshape(len(piece), -1)) for piece in pieces(array)])
 

@@ -29,7 +29,7 @@ def cut(stream: Rows, lengths: list[int], context: int, vocabulary: int, pad_id:
     def blocks(shift: int, filler: int) -> Lazy:
         def read(rows: np.ndarray) -> np.ndarray:
             places = starts[rows, None] + shift + np.arange(context)
-            tokens = stream[np.minimum(places, len(stream) - 1)].astype(id_type(vocabulary))
+            tokens: np.ndarray = stream[np.minimum(places, len(stream) - 1)].astype(id_type(vocabulary))
             tokens[places >= ends[owners[rows], None]] = filler
             return tokens
 

@@ -64,7 +64,7 @@ class Column:
         if images is not None:
             return Lazy(
                 np.arange(len(images)),
-                lambda rows: np.stack([converter.convert(images[row]) for row in rows]),
+                lambda rows: np.stack([np.asarray(converter.convert(images[row])) for row in rows]),
             )
         if self._numbers is not None:
             return self._numbers.stacked()

@@ -221,6 +221,6 @@ def _arrays(name: str, source: Any, root: Path) -> Arrays:
         splits.append(
             Samples(images.swapaxes(1, 2) if name == "emnist" else images, np.asarray(data.targets))
         )
-    arrays = tidy(*splits)
+    arrays = tidy(splits[0], splits[1])
     names = [data.classes[int(label)].partition(" - ")[0] for label in arrays.class_names]
     return Arrays(arrays.train, arrays.test, names)

@@ -72,11 +72,11 @@ def _read_pairs(root: Folder, side: int | None) -> Arrays:
             masks.append(pictures.mask_values(mask, (images.shape[3], images.shape[2])))
     samples = Samples(images, masks.stacked())
     with naming(root.path):
-        both = (
-            map(samples.take, np.split(np.arange(len(images)), [len(train)]))
-            if test
-            else split_off_test(samples)
-        )
+        if test:
+            rows = np.arange(len(images))
+            both = (samples.take(rows[: len(train)]), samples.take(rows[len(train) :]))
+        else:
+            both = split_off_test(samples)
         return tidy(*both, task="segmentation")
 
 

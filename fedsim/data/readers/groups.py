@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fedsim.data.pieces import Rows, per_row
+from fedsim.data.pieces import Rows, per_row, pieces
 
 BINS = 10
 MOST_CLASSES = 1000
@@ -34,18 +34,12 @@ def _shortened(numbers: list[float]) -> list[str]:
 
 def by_rarest(sets: list[Rows], names: list[str], present: Callable[[np.ndarray], np.ndarray]) -> Grouping:
     """The rarest class that each sample has. `present` says which it has, as [sample, class]."""
-    counts = np.zeros(len(names))
-
-    def count(piece: np.ndarray) -> np.ndarray:
-        has = present(piece)
-        counts[:] += has.sum(axis=0)
-        return has.any(axis=1)
+    counts = sum(present(piece.reshape(len(piece), -1)).sum(axis=0) for piece in pieces(sets[0]))
 
     def rarest(piece: np.ndarray) -> np.ndarray:
         has = present(piece)
         return np.where(has.any(axis=1), np.where(has, counts, np.inf).argmin(axis=1), len(names))
 
-    per_row(sets[0], count)
     groups = [per_row(each, rarest) for each in sets]
     has_none = any((each == len(names)).any() for each in groups)
     return groups, [*names, "none"] if has_none else names

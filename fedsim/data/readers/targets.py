@@ -244,9 +244,8 @@ def _are_classes(both: list[Rows]) -> bool:
     if any(each.ndim > 1 or each.dtype.kind not in "biu" for each in both):
         return False
     known = np.unique(both[0][:])
-    return (
-        len(known) > 1 and known[0] == 0 and known[-1] == len(known) - 1 and np.isin(both[1][:], known).all()
-    )
+    count_from_zero = len(known) > 1 and known[0] == 0 and known[-1] == len(known) - 1
+    return bool(count_from_zero and np.isin(both[1][:], known).all())
 
 
 def _are_tokens(inputs: Rows) -> bool:

@@ -61,7 +61,7 @@ def _strings(which: str, samples: Samples) -> list[str]:
 
 def _encode(tokenizer: Tokenizer, texts: list[str], context: int) -> tuple[np.ndarray, np.ndarray]:
     """The ids, padded on the right, and how many tokens each whole text has."""
-    ids = np.full((len(texts), context), tokenizer.pad_id, id_type(tokenizer.vocabulary))
+    ids: np.ndarray = np.full((len(texts), context), tokenizer.pad_id, id_type(tokenizer.vocabulary))
     lengths = np.empty(len(texts), np.int64)
     for start in range(0, len(texts), _BATCH):
         for row, tokens in enumerate(tokenizer.separately(texts[start : start + _BATCH]), start):

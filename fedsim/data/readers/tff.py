@@ -65,10 +65,10 @@ def cache_name(name: str, root: Path) -> str:
     return f"{name}-{digest(stamps)}" if stamps else name
 
 
-def _sets(name: str, root: Path, scratch: Path, read: Reader) -> list[Samples]:
+def _sets(name: str, root: Path, scratch: Path, read: Reader) -> tuple[Samples, Samples]:
     require_extra("h5py", f"--dataset {name}")
     with _files(name, root, scratch) as paths:
-        return [_samples(path, read) for path in paths]
+        return _samples(paths[0], read), _samples(paths[1], read)
 
 
 def _samples(path: Path, read: Reader) -> Samples:

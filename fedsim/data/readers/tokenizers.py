@@ -121,7 +121,7 @@ class Pretrained:
 
     def running(self, documents: Sequence[str]) -> np.ndarray:
         dtype = id_type(self.vocabulary)
-        parts = []
+        parts: list[np.ndarray] = []
         for document in documents:
             for piece in _pieces(document):
                 ids = self._inner(piece, add_special_tokens=False, verbose=False)["input_ids"]
