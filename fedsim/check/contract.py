@@ -59,6 +59,7 @@ class Contract:
         problem.write_data(scratch / "data.npz")
         # An algorithm's defaults may turn on compression or clipping, which a user's own loop lacks.
         no_stages = vars(StageSettings()) | {"clip_grad": None, "client_dropout": 0.0}
+        no_stages |= {"decay_vectors": None, "micro_batch": None}
         common = no_stages | {
             **given,
             "dataset": scratch / "data.npz",
@@ -75,6 +76,9 @@ class Contract:
             "workers": 1,
             "wave": 1,
         }
+        if resolve(common).optimizer.optimizer == "muon":
+            # torch's own Muon rounds to bf16, so no loop could repeat the run. The hooks do not depend on it.
+            common["optimizer"] = "adamw"
         self._long = common | {"tau": 4, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
         settings = resolve(self._long)
         cohort = CLIENTS if order_of(settings.algorithm).keeps_model else CLIENTS - 1

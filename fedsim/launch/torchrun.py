@@ -120,7 +120,7 @@ def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) ->
     specs: list[WorkerSpec] = []
 
     def prepare() -> tuple[str, str]:
-        specs.append(_prepare(request, given if rank else {}, len(sharers), scratch))
+        specs.append(_prepare(request, given if rank else {}, len(sharers), sharers.index(rank), scratch))
         return str(specs[0].experiment.dataset.identity), specs[0].preflight.placement.backend
 
     def claim() -> Path:
@@ -150,11 +150,13 @@ def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) ->
     return RunOutcome(reporter.path if reporter else path, status, message)
 
 
-def _prepare(request: Request, own: Mapping[str, Any], workers_here: int, scratch: Path) -> WorkerSpec:
+def _prepare(
+    request: Request, own: Mapping[str, Any], workers_here: int, local_rank: int, scratch: Path
+) -> WorkerSpec:
     """Rank 0's settings hold everywhere, except that a machine's `own` flags say where its data is."""
     places = {key: value for key, value in spell_out(own).items() if key in ("dataset", "data_dir")}
     experiment = build_experiment(
         replace(request.settings, data=replace(request.settings.data, **places)), scratch
     )
-    preflight = run_preflight(experiment, Share(workers=workers_here))
+    preflight = run_preflight(experiment, Share(workers=workers_here), local_rank)
     return WorkerSpec(experiment, preflight, Path(), resume=bool(request.resumed))

@@ -17,6 +17,7 @@ from fedsim.models.samples import Samples
 from fedsim.util import usercode
 
 _SAFE = {"trust_remote_code": False, "local_files_only": True}
+_NO_TOKEN = -1
 
 
 class Loaded(NamedTuple):
@@ -84,9 +85,6 @@ def _from_transformers(spec: str, folder: Path, samples: Samples, image_size: in
         kind = transformers.AutoModelForCausalLM
     else:
         config.num_labels = samples.outputs
-    if not takes_images and not samples.is_language and samples.pad_id is not None:
-        # A causal model finds the end of a text by it.
-        config.get_text_config().pad_token_id = samples.pad_id
     model, report = kind.from_pretrained(
         folder,
         config=config,
@@ -101,6 +99,8 @@ def _from_transformers(spec: str, folder: Path, samples: Samples, image_size: in
     _require_loaded(spec, model, new)
     if takes_images:
         convert_images(model, samples, _pixels_of(folder, config, image_size))
+    elif not samples.is_language:
+        _tell_padding(model.config.get_text_config(), samples.pad_id)
     model.register_forward_hook(_only_logits)
     return Loaded(model, new)
 
@@ -140,6 +140,14 @@ def _require_loaded(spec: str, model: Any, new: set[str]) -> None:
         f"the weights of --model {spec} do not fit its config.json: {len(lacking)} are missing or of another "
         f"shape, such as {next(iter(lacking), '')}",
     )
+
+
+def _tell_padding(config: Any, pad_id: int | None) -> None:
+    """A causal classifier finds the end of a text by this token, and refuses a batch without one."""
+    if pad_id is not None:
+        config.pad_token_id = pad_id
+    elif getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = _NO_TOKEN
 
 
 def _pixels_of(folder: Path, config: Any, image_size: int | None) -> Pixels:

@@ -26,7 +26,7 @@ _LARGE_BASE = 2**30
 """Bytes of frozen weights that one thread of a CPU would take minutes to try."""
 
 
-def run_preflight(experiment: Experiment, share: Share) -> Preflight:
+def run_preflight(experiment: Experiment, share: Share, local_rank: int = 0) -> Preflight:
     settings = experiment.settings
     plan = experiment.plan
     gpus = list(range(torch.cuda.device_count())) if settings.placement.device != "cpu" else []
@@ -37,7 +37,7 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
         # A kernel's sums depend on how many threads share them.
         placement = replace(placement, threads=1)
 
-    problem = _problem_to_try(experiment, placement)
+    problem = _problem_to_try(experiment, placement, local_rank)
     state = build_state(experiment, problem.layout, problem.feed)
     verdicts = CachedVerdicts(experiment, problem)
     samples = problem.feed.spread(probe.SAMPLES)
@@ -73,10 +73,14 @@ def run_preflight(experiment: Experiment, share: Share) -> Preflight:
     return Preflight(placement, facts, problem.layout.size["weights"], privacy, versions, hardware)
 
 
-def _problem_to_try(experiment: Experiment, placement: Placement) -> Problem:
+def _problem_to_try(experiment: Experiment, placement: Placement, local_rank: int) -> Problem:
     """On the CPU, unless the model is large enough to need what the workers will have."""
     module = build_model(experiment)
     if frozen_bytes(module) < _LARGE_BASE:
         return build_problem(experiment, torch.device("cpu"), module)
-    torch.set_num_threads(placement.threads * len(placement.devices))
-    return build_problem(experiment, torch.device(placement.devices[0]), module)
+    device = torch.device(placement.devices[local_rank])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        torch.set_num_threads(placement.threads * len(placement.devices))
+    return build_problem(experiment, device, module)

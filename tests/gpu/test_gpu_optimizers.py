@@ -6,6 +6,10 @@ from running import weights, write_blobs
 from torch import nn
 
 import fedsim
+from fedsim.experiment.experiment import build_experiment
+from fedsim.experiment.placement import Share
+from fedsim.settings.run import resolve
+from fedsim.startup import preflight
 
 pytestmark = pytest.mark.gpu
 
@@ -31,3 +35,18 @@ def test_steps_are_replayed_and_agree_with_the_cpu(tmp_path, changes):
     assert found.info["engine"] == "tuned"
     assert found.info["steps"]["replayed"] > 0
     torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-4, rtol=1e-3)
+
+
+def test_a_large_base_is_tried_out_on_the_gpu(tmp_path, monkeypatch):
+    devices = set()
+
+    def watched(in_features, num_classes):
+        model = narrow_base(in_features, num_classes)
+        model.register_forward_pre_hook(lambda module, inputs: devices.add(inputs[0].device.type))
+        return model
+
+    monkeypatch.setattr(preflight, "_LARGE_BASE", 100)
+    settings = resolve({"dataset": write_blobs(tmp_path / "blobs.npz"), "model": watched, "device": "cuda"})
+    found = preflight.run_preflight(build_experiment(settings, tmp_path), Share())
+    assert found.model_facts.frozen_bytes == 16 * 16 * 2 + 16 * 4
+    assert devices == {"cuda"}

@@ -124,7 +124,6 @@ def test_only_ffas_mean_is_the_mean_of_the_clients_updates(tmp_path, method, is_
 
 def test_a_base_stays_in_bf16_and_trains_as_it_would_in_fp32(tmp_path, hub):
     wide = transformers.AutoModelForCausalLM.from_pretrained(hub.llama, dtype=torch.float32)
-    wide.config.pad_token_id = 0
     wide.save_pretrained(tmp_path / "wide")
     wide.bfloat16().save_pretrained(tmp_path / "narrow")
     flags = {"lora": 2, "optimizer": "sgd"}
