@@ -14,8 +14,8 @@ from fedsim.runs.run import Run
 def run(**settings: Any) -> Run:
     """Run a simulation, and return it with its `metrics` as a DataFrame.
 
-    The keywords are the flags, with `_` for `-`. `algo` may also be a class, and `model` and `dataset`
-    functions, from a notebook too:
+    The keywords are the flags, with `_` for `-`. `algo` and `task` may also be classes, and `model` and
+    `dataset` functions, from a notebook too:
 
         fedsim.run(algo="fedprox", mu=0.1, dataset="synthetic", clients=10, rounds=20).metrics
 

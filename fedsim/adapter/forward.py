@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedsim.adapter.devices import Redirect, everything_on
 from fedsim.adapter.modes import frozen_modules
 from fedsim.adapter.outputs import Head, find_head
-from fedsim.tasks.batch import Batch, for_clients, map_tensors, sample_losses
+from fedsim.tasks.batch import Batch, for_clients, map_tensors, sample_losses, tensors_of
 from fedsim.tasks.built_in import BuiltIn
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.contract import checked_scores
@@ -29,6 +29,8 @@ class Forward:
         self.task = task or Classification()
         self.score_names: tuple[str, ...] = ("loss", "acc")
         """What a training step adds up; see `score_columns`."""
+        self.output_bytes = 0
+        """Of one sample."""
         self.frozen_modules = frozen_modules(module)
         self.heads = {True: Head(), False: Head()}
         """In training mode and in evaluation mode."""
@@ -81,6 +83,7 @@ class Forward:
                     self.module, output, len(fields["x"]), wanted, self.heads[False]
                 )
         own = map_tensors(lambda rows: rows[0], self.output(fields))
+        self.output_bytes = sum(part.nbytes for part in tensors_of(own)) // len(fields["x"])
         self.score_names = checked_scores(self.task, own, fields)
 
     def _call(self, fields: Fields) -> Any:

@@ -11,6 +11,7 @@ from fedsim.models.catalog import MODELS
 from fedsim.orders.named import NAMED
 from fedsim.settings import algorithms
 from fedsim.settings.sources import shipped_configs
+from fedsim.tasks.settings import TASKS
 from fedsim.util.names import choose
 
 _FIRST_FAMILIES = ("Local SGD", "Federated averaging", "Local objectives", "Personalised")
@@ -20,6 +21,7 @@ def main(argv: list[str]) -> int:
     topics: dict[str, Callable[[], str]] = {
         "algorithms": _algorithms,
         "orders": _orders,
+        "tasks": lambda: _table(TASKS),
         "models": lambda: _table(MODELS),
         "datasets": lambda: _table(DATASETS),
         "partitions": lambda: _table(PARTITIONS),

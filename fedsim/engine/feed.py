@@ -1,23 +1,29 @@
-"""A split of the data on the worker's device, turned into batches."""
+"""A split of the data, turned into batches on the worker's device."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.data.dataset import PAD, Dataset, Split
-from fedsim.tasks.batch import Batch, take
+from fedsim.tasks.batch import Batch
 from fedsim.tasks.task import Fields
 from fedsim.util.tensors import upload
 
+Mislabel = Callable[[np.ndarray], np.ndarray]
+_PIECE = 2**22
+"""So many values of the targets are mislabelled at a time."""
 
-class Feed:
-    """Owns the device's copy of one split. Images stay bytes until a batch of them is drawn."""
+
+class Feed(ABC):
+    """Gives any samples of one split. Images stay bytes until a batch of them is drawn."""
 
     def __init__(self, dataset: Dataset, split: Split, device: torch.device, dtype: torch.dtype) -> None:
-        fields = {"x": split.inputs(), "y": split.labels}
-        self._stored = {name: torch.from_numpy(values).to(device) for name, values in fields.items()}
+        self._dataset = dataset
+        self._split = split
         self._device = device
         self._dtype = dtype
         self._images = dataset.images
@@ -29,12 +35,16 @@ class Feed:
             self._scale = (1 / (255 * std)).to(device, dtype)
             self._offset = (-mean / std).to(device, dtype) if mean.any() else None
 
+    def of(self, split: Split) -> "Feed":
+        """A feed of the same kind for another split."""
+        return type(self)(self._dataset, split, self._device, self._dtype)
+
     def __len__(self) -> int:
-        return len(self._stored["x"])
+        return len(self._split)
 
     def __getitem__(self, samples: np.ndarray) -> Fields:
         """A copy of these samples, without augmentation."""
-        return self._converted(take(self._stored, upload(samples, self._device)))
+        return self._converted(self._read(samples))
 
     def plain(self, samples: np.ndarray) -> Batch:
         """These samples as the batch of one client, without augmentation."""
@@ -45,19 +55,42 @@ class Feed:
         return self[torch.linspace(0, len(self) - 1, count, dtype=torch.float64).long().numpy()]
 
     def batch(self, sample: Tensor, variant: Tensor, real: Tensor | None) -> Batch:
-        """The training batch for [client, width] draws."""
-        flat = sample.flatten()
-        fields = {name: values.index_select(0, flat) for name, values in self._stored.items()}
+        """The training batch for [client, width] draws. Within `steps`, they must be the step's own."""
+        fields = self._gather(sample.flatten())
         if self._windows is not None:
             fields = _augmented(fields, self._windows.index_select(0, variant.flatten()))
         fields = self._converted(fields)
         return Batch({name: values.unflatten(0, sample.shape) for name, values in fields.items()}, real)
 
-    def mislabel(self, samples: np.ndarray, wrong: Callable[[np.ndarray], np.ndarray]) -> None:
+    @abstractmethod
+    def steps(self, samples: np.ndarray, most: int) -> Iterator[None]:
+        """Yields whenever the next of [step, ...] `samples` are ready for `batch`, even in a CUDA graph.
+
+        `most` is how many a step of that graph may ever draw.
+        """
+
+    @abstractmethod
+    def targets(self, samples: np.ndarray) -> np.ndarray:
+        """The "y" of these samples as it is stored, on the host, after any mislabelling."""
+
+    @abstractmethod
+    def mislabel(self, samples: np.ndarray, wrong: Mislabel) -> None:
         """From now on, give these samples the targets that `wrong` makes of their true ones."""
-        targets = self._stored["y"].cpu().numpy().copy()
-        targets[samples] = wrong(targets[samples])
-        self._stored["y"] = upload(targets, self._device)
+
+    @abstractmethod
+    def _read(self, samples: np.ndarray) -> Fields:
+        """A copy of these samples on the device, as they are stored."""
+
+    @abstractmethod
+    def _gather(self, samples: Tensor) -> Fields:
+        """The same for samples that only the device knows."""
+
+    def _wrong_targets(self, samples: np.ndarray, wrong: Mislabel) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some of the samples at a time, with their new targets."""
+        rows = max(1, _PIECE // self._split.fields()["y"][0].size)
+        for start in range(0, len(samples), rows):
+            piece = samples[start : start + rows]
+            yield piece, wrong(self.targets(piece))
 
     def _converted(self, fields: Fields) -> Fields:
         """Pixels normalised, other fractions in the model's type, and whole numbers as int64."""
@@ -79,6 +112,32 @@ class Feed:
         if self._offset is None:
             return inputs * self._scale
         return torch.addcmul(self._offset, inputs, self._scale)
+
+
+class ResidentFeed(Feed):
+    """Owns the device's copy of the split, from which each step gathers its own batch."""
+
+    def __init__(self, dataset: Dataset, split: Split, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(dataset, split, device, dtype)
+        self._on_host = split.fields(writable=True)
+        self._stored = {name: torch.from_numpy(values).to(device) for name, values in self._on_host.items()}
+
+    def steps(self, samples: np.ndarray, most: int) -> Iterator[None]:
+        return repeat(None, len(samples))
+
+    def targets(self, samples: np.ndarray) -> np.ndarray:
+        return self._on_host["y"][samples]
+
+    def mislabel(self, samples: np.ndarray, wrong: Mislabel) -> None:
+        for piece, targets in self._wrong_targets(samples, wrong):
+            self._on_host["y"][piece] = targets
+        self._stored["y"].copy_(torch.from_numpy(self._on_host["y"]))
+
+    def _read(self, samples: np.ndarray) -> Fields:
+        return self._gather(upload(samples, self._device))
+
+    def _gather(self, samples: Tensor) -> Fields:
+        return {name: values.index_select(0, samples) for name, values in self._stored.items()}
 
 
 def _augmented(fields: Fields, places: Tensor) -> Fields:

@@ -1,6 +1,6 @@
 """A wave's local steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
@@ -88,7 +88,7 @@ class Trainer:
         active = len(wave)
         width = draws.sample.shape[2]
         any_filler = bool(draws.sizes.min() < width)
-        for sizes in draws.sizes.tolist():
+        for _, sizes in zip(self._fed_steps(wave, draws), draws.sizes.tolist(), strict=True):
             heartbeat()
             segments = self._segments(sizes, width, any_filler)
             # Rows that a graph covers after their last step take steps on filler, which are undone below.
@@ -110,6 +110,12 @@ class Trainer:
             low_rank.finish(wave.views.model)
         if self.local:
             self.local.finish(wave)
+
+    def _fed_steps(self, wave: Wave, draws: Draws) -> Iterator[None]:
+        """Yields once the feed has all that the next step may draw."""
+        second = self.local.tables[wave.rows].second_samples if self.local else None
+        samples = draws.sample if second is None else np.concatenate([draws.sample, second], axis=2)
+        return self.feed.steps(samples, most=wave.rows.shape.clients * samples.shape[2])
 
     def _low_rank_layers(self, rows: WaveRows) -> LowRankLayers | None:
         """One set serves all waves, since they train in turn."""

@@ -4,24 +4,24 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fedsim.data.dataset import Split
 from fedsim.engine.engines import Engine
 from fedsim.engine.facts import ModelFacts
 from fedsim.engine.feed import Feed
 from fedsim.evaluation.per_client import PerClient
+from fedsim.evaluation.samples import Figures, SampleTable, Scored
 from fedsim.exchange.exchange import Reducer
 from fedsim.experiment.experiment import Experiment
 from fedsim.process.heartbeat import Heartbeat
-from fedsim.runs.metrics import PERSONAL_NAMES
+from fedsim.runs.scores import Score
 from fedsim.state.store import ClientStore
-from fedsim.tasks.batch import for_clients
+from fedsim.tasks.batch import map_tensors
+from fedsim.tasks.built_in import for_evaluation
 from fedsim.util.seeding import seed_everything, stream
-from fedsim.util.tensors import Rows, cloned, upload
+from fedsim.util.tensors import Rows, cloned
 
-Scores = dict[str, np.ndarray]
-"""The loss and each of the task's metrics, for each sample of a split."""
+_PERSONAL = {"test": "personal", "val": "personal_val"}
 
 
 class _Batch(NamedTuple):
@@ -40,6 +40,7 @@ class Evaluator:
         self,
         experiment: Experiment,
         engine: Engine,
+        feed: Feed,
         facts: ModelFacts,
         batch_size: int,
         store: ClientStore,
@@ -47,7 +48,7 @@ class Evaluator:
         heartbeat: Heartbeat,
     ) -> None:
         self._engine = engine
-        self._task = engine.layout.forward.task
+        self._task = for_evaluation(engine.layout.forward.task)
         self._facts = facts
         self._batch_size = batch_size
         self._store = store
@@ -55,35 +56,32 @@ class Evaluator:
         self._heartbeat = heartbeat
         self._per_client = PerClient(experiment)
         dataset = experiment.dataset
-        layout = engine.layout
         self._splits = {"test": dataset.test} | ({"val": dataset.val} if dataset.val else {})
-        self._feeds = {
-            split: Feed(dataset, split, layout.device, layout.dtype) for split in self._splits.values()
-        }
+        self._feeds = {split: feed.of(split) for split in self._splits.values()}
 
-    def figures(self, model: Rows, worker_of: np.ndarray, last: bool) -> dict[str, float]:
+    def figures(self, model: Rows, worker_of: np.ndarray, last: bool) -> Figures:
         """The last round is scored in full precision, so that its figures are those of `model.pt`."""
         has_personal = self._engine.layout.has_personal
-        figures: dict[str, float] = {}
-        for prefix, split in self._splits.items():
-            scores = self._score(model, split, self._global_batches(split), last)
-            figures |= {f"{prefix}_{name}": mean for name, mean in _means(scores).items()}
+        figures: Figures = {}
+        for scope, split in self._splits.items():
+            scored = self._score(model, split, self._global_batches(split), last)
+            figures |= _columns(scope, scored.figures())
             if has_personal:
-                scores = self._score(model, split, self._personal_batches(split, worker_of), last)
-                figures |= {PERSONAL_NAMES[f"{prefix}_{name}"]: mean for name, mean in _means(scores).items()}
-            if prefix == "test":
-                figures |= self._per_client.figures(scores["acc"], has_personal)
+                scored = self._score(model, split, self._personal_batches(split, worker_of), last)
+                figures |= _columns(_PERSONAL[scope], scored.figures())
+            if scope == "test":
+                figures |= self._per_client.figures(scored, has_personal)
         return figures
 
-    def test_scores(self, model: Rows, last: bool) -> dict[str, float]:
+    def swa_figures(self, averaged: Rows | None, last: bool) -> Figures:
+        """The goal on the test set. It is None until the running average has begun."""
         test = self._splits["test"]
-        return _means(self._score(model, test, self._global_batches(test), last))
+        found = self._score(averaged, test, self._global_batches(test), last).figures() if averaged else {}
+        return _columns("swa", {self._task.goal: found.get(self._task.goal)})
 
-    def _score(self, model: Rows, split: Split, batches: list[_Batch], last: bool) -> Scores:
+    def _score(self, model: Rows, split: Split, batches: list[_Batch], last: bool) -> Scored:
         """Score this worker's batches, and return every worker's results."""
         layout = self._engine.layout
-        task = self._task
-        names = layout.forward.score_names
         engine = replace(self._engine, bf16=False) if last else self._engine
         feed = self._feeds[split]
         rows = cloned(model)
@@ -91,7 +89,7 @@ class Evaluator:
         parts = layout.parts(rows)
         global_parts = layout.parts(model)
         kept = self._store.kept()
-        results = torch.zeros(len(names), len(split), dtype=torch.float64, device=layout.device)
+        table = SampleTable(self._task, sum(len(batch.samples) for batch in batches))
         layout.set_training(False)
         for samples, client in batches:
             if self._heartbeat.stop:
@@ -103,10 +101,10 @@ class Evaluator:
             # Some models draw random numbers at test time too.
             seed_everything(int(samples[0]))
             batch = feed.plain(np.resize(samples, max(len(samples), self._facts.smallest_batch)))
-            output = engine.output(views, batch)
-            scores = [engine.losses(output, batch), *for_clients(task.measure, output, batch).values()]
-            results[:, upload(samples, layout.device)] = torch.cat(scores)[:, : len(samples)].double()
-        return dict(zip(names, self._group.sum_on_host(results.cpu()).numpy(), strict=True))
+            table.add(
+                samples, *map_tensors(lambda rows: rows[0], (engine.output(views, batch), batch.fields))
+            )
+        return table.scored(self._group.all_gather(table.on_host()), len(split))
 
     def _global_batches(self, split: Split) -> list[_Batch]:
         group = self._group
@@ -135,5 +133,5 @@ def _mixed(split: Split) -> np.ndarray:
     return stream(0, "evaluation").permutation(len(split))
 
 
-def _means(scores: Scores) -> dict[str, float]:
-    return {name: float(values.mean()) for name, values in scores.items()}
+def _columns(scope: str, figures: Figures) -> Figures:
+    return {Score(scope, name).column: value for name, value in figures.items()}

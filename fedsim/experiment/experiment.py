@@ -15,6 +15,7 @@ from fedsim.settings import suited
 from fedsim.settings.groups import MAX_ROUNDS
 from fedsim.settings.run import RunSettings, check_combination
 from fedsim.settings.timing import is_first_come
+from fedsim.util import usercode
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Experiment:
     """The training samples of client 0, then those of client 1, and so on."""
     class_counts: np.ndarray
     """[client, class], or for other tasks than classification [client, group]."""
+
+    @property
+    def task_name(self) -> str:
+        """A built-in task's, or the name of the user's class."""
+        return usercode.describe(self.settings.data.task or self.dataset.task).rpartition(":")[2]
 
     def is_logged(self, rounds: int) -> bool:
         """Whether an evaluation follows when this many rounds are finished."""

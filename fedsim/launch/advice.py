@@ -52,6 +52,7 @@ def message(
 
 def _resume_command(settings: RunSettings, folder: Path) -> str:
     given = {"algo": settings.algo, "model": settings.model.model, "dataset": settings.data.dataset}
+    given["task"] = settings.data.task or ""
     # No command line can name a class or function that was handed to `fedsim.run`.
     objects = [f"{key}=..." for key, value in given.items() if not isinstance(value, str)]
     if objects:

@@ -169,6 +169,7 @@ def _facts(experiment: Experiment, preflight: Preflight) -> dict[str, Any]:
         "status": "running",
         "error": None,
         "rounds": experiment.plan.rounds,
+        "task": experiment.task_name,
         **experiment.dataset.identity,
         "versions": preflight.versions,
         "hardware": preflight.hardware,

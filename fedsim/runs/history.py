@@ -1,12 +1,14 @@
 """What a run has done so far, apart from its tensors. Every worker keeps the same one."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fedsim.runs.metrics import CLIENT_FIGURES, PERSONAL_NAMES
 
-SCORE_UNIT = 2**20
-"""In fixed point, a total depends neither on the order of clients nor on where a run was resumed."""
+SCORE_UNIT = 2**160
+"""Every float32 is a whole number of these parts. So totals are exact, in any order and across a resume."""
+_FORMAT_1_UNIT = 2**20
 
 
 @dataclass
@@ -17,8 +19,8 @@ class History:
     """Rounds finished."""
     samples: int = 0
     drift: float | None = 0.0
-    scores: dict[str, int] = field(default_factory=dict)
-    """The training loss and metrics since the last row, summed in units of 1 / `SCORE_UNIT`."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The training loss and metrics since the last row, summed as whole numbers of 1 / `SCORE_UNIT`."""
     algorithm: dict[str, float] = field(default_factory=dict)
     """What the algorithm gave `server.log` in the latest round."""
     compute_s: float = 0.0
@@ -38,7 +40,7 @@ class History:
         """The last row."""
         return self.rows[-1] if self.rows else {"round": 0, "samples": 0}
 
-    def add_scores(self, totals: dict[str, int]) -> None:
+    def add_scores(self, totals: dict[str, float]) -> None:
         for name, total in totals.items():
             self.scores[name] = self.scores.get(name, 0) + total
 
@@ -55,12 +57,18 @@ class History:
 def mean_scores(totals: dict[str, float], samples: int) -> dict[str, float | None]:
     """Each total over its own `NAME/items` if it has any, such as tokens, and else over the samples."""
     counts = {name: totals.get(f"{name}/items", samples) for name in totals if not name.endswith("/items")}
-    return {name: totals[name] / count if count else None for name, count in counts.items()}
+    return {
+        name: totals[name] / count if count and not math.isnan(totals[name]) else None
+        for name, count in counts.items()
+    }
 
 
 def _from_format_1(saved: dict[str, Any], has_personal: bool, lacks_test_ids: bool) -> dict[str, Any]:
     history = {key: value for key, value in saved.items() if key not in ("loss", "right", "averaged")}
-    history["scores"] = {"loss": saved["loss"], "acc": 100 * SCORE_UNIT * saved["right"]}
+    history["scores"] = {
+        "loss": saved["loss"] * (SCORE_UNIT // _FORMAT_1_UNIT),
+        "acc": 100 * SCORE_UNIT * saved["right"],
+    }
     if has_personal:
         history["rows"] = [_name_personal_figures(row) for row in saved["rows"]]
     if lacks_test_ids:

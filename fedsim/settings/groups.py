@@ -200,6 +200,8 @@ class EngineSettings:
     """Clients that a worker trains at once (default: from the model's size and the memory)."""
     deterministic: bool = False
     """Give bit-identical results for any number of workers, dropout included. Slower."""
+    stream_data: bool | None = None
+    """Read batches from disk as they are needed (default: if the data would fill half of the memory)."""
 
     def __post_init__(self) -> None:
         positive(self, "wave")
@@ -264,6 +266,6 @@ class TrackerSettings:
 
 INCIDENTAL = frozenset(
     [field.name for group in (PlacementSettings, OutputSettings, TrackerSettings) for field in fields(group)]
-    + ["data_dir", "engine", "wave", "micro_batch", "eval_every"]
+    + ["data_dir", "engine", "wave", "micro_batch", "stream_data", "eval_every"]
 )
 """These say where and how a run is computed or shown. They change only rounding and dropout masks."""

@@ -16,7 +16,7 @@ from fedsim.needs import AVERAGING, Needs
 from fedsim.network.settings import NetworkSettings
 from fedsim.orders import Asynchronous, Blocking, order_of
 from fedsim.orders.named import NAMED, with_order
-from fedsim.settings import algorithms
+from fedsim.settings import algorithms, tasks
 from fedsim.settings.groups import (
     EngineSettings,
     ModelSettings,
@@ -31,6 +31,7 @@ from fedsim.settings.layers import RIVALS, merge, settle_rivals, without_no
 from fedsim.settings.sources import SHORT, SWITCHES, Values, key_of, read_config, spell_out
 from fedsim.settings.stages import StageSettings
 from fedsim.settings.timing import check_timing
+from fedsim.tasks.settings import LossSettings
 from fedsim.util import usercode
 from fedsim.util.fields import convert, flag, types_of
 from fedsim.util.names import choose
@@ -44,6 +45,7 @@ GROUPS: dict[str, type] = {
     "model": ModelSettings,
     "size": SizeSettings,
     "pretrained": PretrainedSettings,
+    "loss": LossSettings,
     "stages": StageSettings,
     "network": NetworkSettings,
     "placement": PlacementSettings,
@@ -70,6 +72,8 @@ class RunSettings:
     algo: Any
     """The algorithm's name, its place, or the class that was passed to `fedsim.run`."""
     algorithm_values: Values
+    task_values: Values
+    """The flags of a user's task."""
     explicit: tuple[str, ...]
     """The keys that the user set."""
     rounds: RoundSettings
@@ -79,6 +83,7 @@ class RunSettings:
     model: ModelSettings
     size: SizeSettings
     pretrained: PretrainedSettings
+    loss: LossSettings
     stages: StageSettings
     network: NetworkSettings
     placement: PlacementSettings
@@ -100,11 +105,13 @@ class RunSettings:
         algo = self.algo if usercode.is_reference(self.algo) else algorithms.find(self.algo)[1]
         specs = {"algo": algo, "model": self.model.model, "dataset": self.data.dataset}
         specs["aggregate"] = self.stages.aggregate
+        if self.data.task is not None:
+            specs["task"] = self.data.task
         return replace(self, code=read_code(specs))
 
     def flat(self) -> Values:
         """What `config.toml` holds. The folder is left out, so that the file can start another run."""
-        values = {"algo": self.algo, **self.algorithm_values}
+        values = {"algo": self.algo, **self.algorithm_values, **self.task_values}
         for group in GROUPS:
             values |= vars(getattr(self, group))
         return {
@@ -150,7 +157,8 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     order = _order_in(layers, algorithm)
     algorithm = with_order(algorithm, order)
     _check_own_flags(algorithm)
-    chosen = settle_rivals(merge(_checked(layer, algorithm, label) for layer in layers))
+    task = tasks.settle(layers, taken={*_RESERVED, *TYPES, *types_of(algorithm)})
+    chosen = settle_rivals(merge(_checked(layer, algorithm, label, task) for layer in layers))
     # An algorithm's defaults may have changed since the run was stored.
     defaults = {} if stored else _defaults(algorithm, label, chosen)
     values = settle_rivals(merge([defaults, chosen]))
@@ -165,7 +173,14 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
         name: group(**{field.name: values[field.name] for field in fields(group) if field.name in values})
         for name, group in GROUPS.items()
     }
-    settings = RunSettings(code=Code(), algo=algo, algorithm_values=own, explicit=tuple(chosen), **groups)
+    settings = RunSettings(
+        code=Code(),
+        algo=algo,
+        algorithm_values=own,
+        task_values=tasks.own_values(task, values),
+        explicit=tuple(chosen),
+        **groups,
+    )
     check_combination(settings)
     return settings
 
@@ -313,16 +328,16 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
     return defaults
 
 
-def _checked(layer: Values, algorithm: type[Algorithm], label: str) -> Values:
+def _checked(layer: Values, algorithm: type[Algorithm], label: str, task: Any = None) -> Values:
     """One layer's values under their fields' names and types."""
-    kinds = TYPES | types_of(algorithm)
+    kinds = TYPES | types_of(algorithm) | tasks.own_flags(task)
     checked = {}
     for name, given in layer.items():
         key, value = without_no(name, given, kinds)
         if key not in kinds:
             _refuse_misplaced(key, algorithm, label)
             key = key_of(choose("setting", flag(key), map(flag, kinds)))
-        if key in ("model", "dataset") and callable(value):
+        if key in ("model", "dataset", "task") and callable(value):
             checked[key] = value
         elif value is not None or key in _OPTIONAL:
             checked[key] = convert(key, kinds[key], value)

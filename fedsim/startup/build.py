@@ -10,7 +10,6 @@ from fedsim.adapter.devices import Redirect, move_other_tensors
 from fedsim.adapter.forward import Forward
 from fedsim.adapter.hidden_state import HiddenState
 from fedsim.adapter.last_layer import require_head_runs_last
-from fedsim.adapter.snapshot import undone
 from fedsim.algorithm import head
 from fedsim.engine import probe
 from fedsim.engine.client_data import ClientData
@@ -28,14 +27,15 @@ from fedsim.models import catalog
 from fedsim.models.samples import Samples
 from fedsim.needs import Needs
 from fedsim.orders import order_of
+from fedsim.settings import tasks
+from fedsim.startup.feeds import training_feed
 from fedsim.startup.made_up import MadeUp
 from fedsim.startup.step_checks import check_steps
+from fedsim.startup.task import adapt, build_task
 from fedsim.state.layout import Layout, personal_in
 from fedsim.state.received import read_by_clients, takes_rows
 from fedsim.state.schema import ClientSchema
 from fedsim.state.server import ServerState
-from fedsim.tasks.batch import take
-from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task
 from fedsim.util import usercode
 from fedsim.util.seeding import derive
@@ -89,12 +89,17 @@ def build_problem(experiment: Experiment, device: torch.device, module: nn.Modul
     module = build_model(experiment) if module is None else module
     has_doubles = any(weight.dtype == torch.float64 for weight in module.parameters())
     dtype = torch.float64 if has_doubles else torch.float32
-    feed = Feed(dataset, dataset.train, device, dtype)
+    feed = training_feed(experiment, device, dtype)
     is_users = settings.model.model not in list(catalog.MODELS) or bool(settings.pretrained.lora)
-    task = Classification().attach(dataset, device)
+    # A user's task may call even a built-in model in any way.
+    is_users |= tasks.is_users(settings.data.task)
+    task = build_task(experiment, device)
     with usercode.user_errors("cannot use the model"):
         frozen.move(module, device, dtype)
         forward = Forward(module, task)
+        # Built-in models are known to give a classifier's logits.
+        if not is_users and dataset.task != "classification":
+            adapt(forward, feed.spread(probe.SAMPLES))
         layout = (
             _study(forward, feed, experiment)
             if is_users
@@ -122,8 +127,7 @@ def _study(forward: Forward, feed: Feed, experiment: Experiment) -> Layout:
     # Its own `train` may freeze weights.
     forward.set_training(True)
     with usercode.user_errors(f"the model fails on a batch of shape {[3, *dataset.input_shape]}"):
-        with undone(module):
-            forward.adapt(take(samples, slice(3)))
+        adapt(forward, samples)
         hidden = HiddenState(forward, samples)
     forward.set_training(True)
     return Layout(

@@ -11,6 +11,7 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import Placement
 from fedsim.process import machine
 from fedsim.startup.build import AlgorithmState
+from fedsim.startup.feeds import data_bytes, is_streamed
 
 MB = 2**20
 GB = 2**30
@@ -58,9 +59,12 @@ def gpu_room(placement: Placement, device: torch.device) -> GpuRoom | None:
     return GpuRoom(total // sharers, free // sharers)
 
 
-def evaluation_batch(facts: ModelFacts, room: GpuRoom | None) -> int:
-    fits = (room.evaluation if room else _CPU_EVALUATION) // max(1, facts.sample_bytes)
-    return min(max(fits, 32), 2048)
+def evaluation_batch(facts: ModelFacts, output_bytes: int, room: GpuRoom | None) -> int:
+    """`output_bytes` are one sample's. Over a large vocabulary they dwarf all else."""
+    budget = room.evaluation if room else _CPU_EVALUATION
+    fits = budget // max(1, facts.sample_bytes)
+    outputs_fit = budget // max(1, output_bytes)
+    return max(facts.smallest_batch, min(max(fits, 32), 2048, outputs_fit))
 
 
 @dataclass(frozen=True)
@@ -146,8 +150,9 @@ class Footprint:
         if placement.devices[0] == "cpu":
             _require_room(on_host | on_device, machine.memory(), "memory")
             return
-        data = workers * self.experiment.dataset.train.inputs().nbytes
-        on_device["the data set, which each worker holds; lower --train-samples"] = data
+        if not is_streamed(self.experiment, torch.device(placement.devices[0])):
+            data = workers * data_bytes(self.experiment.dataset)
+            on_device["the data set, which each worker holds; add --stream-data"] = data
         room = sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in set(placement.devices))
         _require_room(on_device, room, "GPU memory")
         _require_room(on_host, machine.memory(), "memory")

@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsim.tasks.classification import Classification
+    from fedsim.tasks.language import Language
+    from fedsim.tasks.multilabel import Multilabel
+    from fedsim.tasks.regression import Regression
+    from fedsim.tasks.segmentation import Segmentation
 
-__all__ = ["Classification"]
+__all__ = ["Classification", "Language", "Multilabel", "Regression", "Segmentation"]
 
 
 def __getattr__(name: str) -> Any:

@@ -66,9 +66,14 @@ def map_tensors(function: Callable[[Any], Any], tree: Any, kinds: Any = Tensor) 
     return tree_map_only(object, map_leaf, tree)
 
 
-def tensors_of(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+def tensors_of(tree: Any, kinds: Any = Tensor) -> list[Any]:
+    found = []
+
+    def note(tensor: Any) -> Any:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree, kinds)
     return found
 
 

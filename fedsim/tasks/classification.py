@@ -6,35 +6,61 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from fedsim.tasks import metrics
 from fedsim.tasks.batch import each_sample
-from fedsim.tasks.built_in import BuiltIn, Wanted
-from fedsim.tasks.task import Fields
+from fedsim.tasks.built_in import Wanted
+from fedsim.tasks.cross_entropy import CrossEntropy
+from fedsim.tasks.task import Fields, Samples
+
+_FEW_CLASSES = 20
+"""AUC needs every sample's probability of every class."""
 
 
 @dataclass(frozen=True)
-class Classification(BuiltIn):
-    """Cross-entropy on [sample, class] logits, and the accuracy in percent."""
+class Classification(CrossEntropy):
+    """Cross-entropy on [sample, class] logits.
+
+    With two classes, F1 and AUC are those of the second. With more, they are means over the classes.
+    """
 
     targets: ClassVar[str] = "classification"
     goal: ClassVar[str] = "acc"
 
     def wanted(self, batch: Fields) -> Wanted:
-        return Wanted("class", self.data.classes, labels=self.data.label_values)
+        return Wanted("class", self.data.outputs, labels=self.data.label_values)
 
     @each_sample
     def loss(self, output: Tensor, batch: Fields) -> Tensor:
-        return F.cross_entropy(output, batch["y"], reduction="none")
+        return self.cross_entropy(output, batch["y"])
 
     @each_sample
     def measure(self, output: Tensor, batch: Fields) -> dict[str, Tensor]:
         return {"acc": 100.0 * (output.argmax(1) == batch["y"])}
 
-    def mislabel(self, targets: np.ndarray) -> np.ndarray:
-        return self.data.classes - 1 - targets
+    def record(self, output: Tensor, batch: Fields) -> dict[str, Tensor]:
+        kept = {"y": batch["y"], "predicted": output.argmax(1)}
+        if self.data.outputs <= _FEW_CLASSES:
+            # In fp32 all confident predictions would tie at 1.
+            kept["probabilities"] = output.softmax(1, dtype=torch.float64)[:, : self.data.outputs]
+        return kept
+
+    def summarise(self, samples: Samples) -> dict[str, float]:
+        classes = self.data.outputs
+        y = samples["y"]
+        actual = np.bincount(y, minlength=classes)
+        predicted = np.bincount(samples["predicted"], minlength=classes)[:classes]
+        right = np.bincount(y[y == samples["predicted"]], minlength=classes)
+        scored = np.arange(1 if classes == 2 else 0, classes)
+        figures = {
+            "balanced_acc": 100 * metrics.mean_ratio(right, actual),
+            "f1": metrics.mean_ratio(2 * right[scored], (actual + predicted)[scored]),
+        }
+        if "probabilities" in samples:
+            figures["auc"] = metrics.auc(samples["probabilities"][:, scored], y[:, None] == scored)
+        return figures
 
     def for_trial(self, batch: Fields, number: int) -> Fields:
         # A trained model has hardly any gradient on the true classes, and checks would compare rounding.
         places = torch.arange(len(batch["y"]), device=batch["y"].device)
-        return batch | {"y": (places + number) % self.data.classes}
+        return batch | {"y": (places + number) % self.data.outputs}

@@ -54,11 +54,15 @@ class Task:
     """The figure that the summary leads with, and that `--pick` and `--target` go by."""
     better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
     """Which way each of the task's own metrics is better."""
+    percent: ClassVar[tuple[str, ...]] = ()
+    """The metrics that run from 0 to 100, and are shown with a % sign."""
     targets: ClassVar[str | None] = None
     """The built-in task for which the data's targets are prepared. With None they come as they are."""
-    data: ClassVar[Dataset]
-    """The run's data set. fedsim sets it, and `device`, before it calls any method."""
-    device: ClassVar[torch.device]
+
+    if TYPE_CHECKING:
+        data: ClassVar[Dataset]
+        """The run's data set. fedsim sets it, and `device`, before it calls any method."""
+        device: ClassVar[torch.device]
 
     def __new__(cls, *values: object, **named_values: object) -> Self:
         collect_fields(cls)

@@ -8,9 +8,11 @@ import torch
 
 from fedsim.engine.engines import Engine
 from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.streamed import StreamedFeed
 from fedsim.engine.trainer import Trainer
 from fedsim.errors import require
 from fedsim.evaluation.evaluator import Evaluator
+from fedsim.evaluation.samples import scoring_of
 from fedsim.exchange.exchange import Exchange, Reducer
 from fedsim.exchange.faults import faulty_clients
 from fedsim.exchange.uplink import Uplink
@@ -118,10 +120,12 @@ def assemble(
     if settings.rounds.select or "select" in server.hooks.defined:
         federation.selector = Selector(plan, server, local.data, group)
 
-    batch = evaluation_batch(facts, gpu_room(spec.preflight.placement, device))
-    evaluator = Evaluator(experiment, engine, facts, batch, store, reducer, control.heartbeat)
+    batch = evaluation_batch(facts, layout.forward.output_bytes, gpu_room(spec.preflight.placement, device))
+    evaluator = Evaluator(experiment, engine, problem.feed, facts, batch, store, reducer, control.heartbeat)
     identity = {"constants": constants} | choice.identity(group.size)
-    return Assembled(federation, evaluator, engine, identity, choice.facts | {"weights": weights})
+    found = choice.facts | scoring_of(problem.task).as_info()
+    found |= {"weights": weights, "streamed": isinstance(problem.feed, StreamedFeed)}
+    return Assembled(federation, evaluator, engine, identity, found)
 
 
 def _make_store(

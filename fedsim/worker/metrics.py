@@ -1,16 +1,20 @@
 """Figures that are gathered while clients train, and kept on the device until someone needs them."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.exchange.collectives import Group
 from fedsim.exchange.exchange import Reducer
-from fedsim.runs.history import SCORE_UNIT
+from fedsim.runs.history import SCORE_UNIT, mean_scores
 from fedsim.state.wave import Wave
 from fedsim.util.tensors import Rows
 
-_LARGEST = 2**48
+_DIGIT = 2**32
+_DIGITS = 32
+"""A total is a whole number with so many digits, since no type of torch's is wide enough for it."""
 _NEVER = 2**62
 _CPU_BLOCK = 2**16
 """So many differences stay in the cache between their three uses."""
@@ -25,7 +29,10 @@ class TrainMetrics:
 
     def __init__(self, names: tuple[str, ...], device: torch.device, rounds_finished: int) -> None:
         self._names = names
-        self._totals = torch.zeros(len(names), dtype=torch.int64, device=device)
+        self._totals = torch.zeros(len(names), _DIGITS + 1, dtype=torch.int64, device=device)
+        scales = [SCORE_UNIT / _DIGIT**place for place in range(_DIGITS)]
+        # Times 0, only what is not finite leaves a trace. So the last place counts such scores.
+        self._scales = torch.tensor([*scales, 0], dtype=torch.float64, device=device)
         self._this_round = torch.zeros_like(self._totals)
         self._latest = torch.full((len(names),), torch.nan, dtype=torch.float64, device=device)
         self._round_number = torch.tensor(rounds_finished + 1, device=device)
@@ -45,8 +52,9 @@ class TrainMetrics:
     def add(self, scores: Tensor) -> None:
         """Add [client, score] sums to the round in progress."""
         torch.sum(scores, 0, out=self._latest)
-        self.check_finite(self._latest)
-        self._this_round += (scores * SCORE_UNIT).clamp_(max=_LARGEST).round_().long().sum(0)
+        scaled = scores[..., None] * self._scales
+        self.check_finite(scaled[:, 0])
+        self._this_round += scaled.nan_to_num_(1, 1, 1).fmod_(_DIGIT).long().sum(0)
 
     def check_finite(self, values: Tensor) -> None:
         first = torch.minimum(self._failed, self._round_number)
@@ -60,18 +68,24 @@ class TrainMetrics:
     def peek(self) -> tuple[dict[str, float], bool]:
         """The latest wave's mean scores, and whether this worker has seen a failure."""
         *sums, failed = torch.cat([self._latest, self._failed[None]]).tolist()
-        means = [total / self.latest_samples for total in sums]
-        return dict(zip(self._names, means, strict=True)), failed != _NEVER
+        means = mean_scores(dict(zip(self._names, sums, strict=True)), self.latest_samples)
+        return {name: math.nan if mean is None else mean for name, mean in means.items()}, failed != _NEVER
 
-    def collect(self, group: Group) -> tuple[dict[str, int], int | None]:
+    def collect(self, group: Group) -> tuple[dict[str, float], int | None]:
         """All workers' totals since the last call, in fixed point, and the first round that failed."""
-        table = torch.zeros(group.size, len(self._names) + 1, dtype=torch.int64)
-        table[group.rank] = torch.cat([self._totals, self._failed[None]])
+        table = torch.zeros(group.size, self._totals.numel() + 1, dtype=torch.int64)
+        table[group.rank] = torch.cat([self._totals.flatten(), self._failed[None]])
         self._totals.zero_()
         table = group.sum_on_host(table)
-        totals = dict(zip(self._names, table[:, :-1].sum(0).tolist(), strict=True))
+        sums = table[:, :-1].sum(0).view(self._totals.shape).tolist()
+        totals = {name: _whole_number(digits) for name, digits in zip(self._names, sums, strict=True)}
         failed = int(table[:, -1].min())
         return totals, None if failed == _NEVER else failed
+
+
+def _whole_number(places: list[int]) -> float:
+    *digits, not_finite = places
+    return math.nan if not_finite else sum(digit * _DIGIT**place for place, digit in enumerate(digits))
 
 
 class Drift:

@@ -178,7 +178,7 @@ class Simulation:
         last = history.round == self._plan.rounds
         figures: dict[str, Any] = self._evaluator.figures(model, self._federation.clients.worker_of, last)
         if self._average:
-            figures["swa_acc"] = self._evaluator.test_scores(averaged, last)["acc"] if averaged else None
+            figures |= self._evaluator.swa_figures(averaged, last)
         self._control.stop_if_asked()
         if not math.isfinite(figures["test_loss"]):
             raise Diverged(f"the test loss is not finite in round {history.round}")

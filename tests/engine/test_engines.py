@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import fedsim
 from fedsim.adapter.repeatable import NoDropout
 from fedsim.engine.engines import Plain, Tuned
-from fedsim.engine.feed import Feed
+from fedsim.engine.feed import ResidentFeed
 from fedsim.engine.graphs import Eager
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.errors import BadInput
@@ -172,7 +172,7 @@ def test_a_step_off_the_cpu_reads_nothing_back_and_mixes_no_devices(tmp_path, mo
     rig = Rig(tmp_path, images(tmp_path, sizes=(4, 4)), model=model, algo="scaffold")
     dataset = rig.experiment.dataset
     rig.layout.device = meta
-    rig.feed = Feed(dataset, dataset.train, meta, torch.float32)
+    rig.feed = ResidentFeed(dataset, dataset.train, meta, torch.float32)
     server = rig.state.server.hooks.server
     server.x = server.x.to(meta)
     server.state["c"] = server.state["c"].to(meta)

@@ -73,7 +73,9 @@ def _device(device: torch.device) -> list[Any]:
 def _model_code(experiment: Experiment) -> list[Any]:
     settings = experiment.settings
     name = usercode.describe(settings.model.model)
-    return [name, settings.code.digests.get("model"), vars(settings.size), vars(settings.pretrained)]
+    digests = settings.code.digests
+    task = [experiment.task_name, digests.get("task"), settings.task_values, vars(settings.loss)]
+    return [name, digests.get("model"), vars(settings.size), vars(settings.pretrained), task]
 
 
 def _switches() -> list[Any]:
