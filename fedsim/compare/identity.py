@@ -18,7 +18,13 @@ IGNORED = INCIDENTAL | {*SEEDS, "deterministic"}
 """None of these makes another experiment."""
 
 SAMPLES = "dataset_samples"
-VERSIONS = {"algo_code": "algo", "model_code": "model", "dataset_code": "dataset", SAMPLES: "dataset"}
+VERSIONS = {
+    "algo_code": "algo",
+    "model_code": "model",
+    "dataset_code": "dataset",
+    "task_code": "task",
+    SAMPLES: "dataset",
+}
 """Digests that are added where one name has meant several things, each with the setting of that name."""
 
 _SUBSET = ("train_samples", "test_samples", "val_fraction")
@@ -31,7 +37,8 @@ _REFERENCE = re.compile(r".*?:(?P<name>[^\W\d]\w*(\(.*\))?)")
 def identify(records: list[Record]) -> dict[Record, Settings]:
     """Each run's settings, made such that runs are seeds of one experiment exactly if theirs are equal."""
     settings = _stated_settings(records)
-    for key in ("algo", "model", "dataset"):
+    _add_inferred_tasks(settings)
+    for key in ("algo", "model", "dataset", "task"):
         _unite_spellings(settings, key)
         _add_code_versions(settings, key)
     _add_sample_versions(settings)
@@ -56,6 +63,18 @@ def _stated_settings(records: list[Record]) -> dict[Record, Settings]:
         values["algo"] = str(record.config.get("algo", "run"))
         settings[record] = {key: _hashable(value) for key, value in values.items() if key not in IGNORED}
     return settings
+
+
+def _add_inferred_tasks(settings: dict[Record, Settings]) -> None:
+    """A task is the same whether it was typed or the data decided it. A run that died early never learnt."""
+    left_open = [record for record, values in settings.items() if record.folder and not values.get("task")]
+
+    def data_of(record: Record) -> Hashable:
+        return settings[record].get("dataset"), settings[record].get("label")
+
+    inferred = {data_of(record): record.info["task"] for record in left_open if "task" in record.info}
+    for record in left_open:
+        settings[record]["task"] = record.info.get("task") or inferred.get(data_of(record), "classification")
 
 
 def _usual_precision(records: list[Record]) -> str:

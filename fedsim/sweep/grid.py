@@ -11,7 +11,7 @@ from typing import Any
 from fedsim.compare.grouping import show
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code
-from fedsim.settings import algorithms
+from fedsim.settings import algorithms, tasks
 from fedsim.settings.layers import merge, without_no
 from fedsim.settings.run import DEFAULT_ALGORITHM, TYPES, RunSettings, resolve
 from fedsim.settings.sources import SWITCHES, Values, key_of, spell_out
@@ -21,6 +21,8 @@ from fedsim.util.names import normalise_name
 
 MAX_RUNS = 10_000
 Lists = dict[str, list[Any]]
+_WITH_COMMAS = ("network", "group_network", "label", "ignore_columns")
+"""One value of these may hold a comma."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,24 +107,29 @@ def _points(grid: Lists) -> Iterator[Point]:
     swept = [key for key, values in grid.items() if len(values) > 1]
     # A label ends with the seed.
     swept.sort(key=lambda key: key == "seed")
+    task_flags = {spec: tasks.own_flags(spec).keys() for spec in grid.get("task", [None])}
     for values in product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
+        # A task's own flag goes only to the tasks that have it.
+        others = set().union(*task_flags.values()) - task_flags[chosen.get("task")]
+        chosen = {key: value for key, value in chosen.items() if key not in others}
+        varied = [key for key in swept if key in chosen]
         given = {key: value for key, value in chosen.items() if value is not None}
         try:
             settings = resolve(given)
         except BadInput as error:
-            label = _label(given["algo"], {key: chosen[key] for key in swept})
+            label = _label(given["algo"], {key: chosen[key] for key in varied})
             raise BadInput(f"{label}: {error}") from error
         flat = settings.flat()
-        yield Point(given, settings, {key: flat.get(key, chosen[key]) for key in swept})
+        yield Point(given, settings, {key: flat.get(key, chosen[key]) for key in varied})
 
 
 def _with_code(points: list[Point]) -> Iterator[Point]:
     """The points with the user's code, which is read once for all that share it."""
-    codes: dict[tuple[str, str, str], Code] = {}
+    codes: dict[tuple[str | None, ...], Code] = {}
     for point in points:
         settings = point.settings
-        places = (settings.algo, settings.model.model, settings.data.dataset)
+        places = (settings.algo, settings.model.model, settings.data.dataset, settings.data.task)
         if places not in codes:
             codes[places] = settings.with_code().code
         yield replace(point, settings=replace(settings, code=codes[places]))
@@ -150,7 +157,7 @@ def _lists(values: Mapping[str, Any]) -> Lists:
 
 
 def _items(key: str, values: list[Any]) -> list[Any]:
-    """A schedule is made of several numbers and a network has a comma. Elsewhere a typed comma separates."""
+    """A schedule is made of several numbers. In most other flags, a typed comma separates values."""
     items: list[Any] = []
     if key == "schedule":
         for are_numbers, group in groupby(values, _is_number):
@@ -158,7 +165,7 @@ def _items(key: str, values: list[Any]) -> list[Any]:
             items += [neighbours] if are_numbers else neighbours
         return items
     for value in values:
-        if isinstance(value, CliText) and key != "network":
+        if isinstance(value, CliText) and key not in _WITH_COMMAS:
             items += [CliText(part) for part in value.split(",") if part]
         else:
             items.append(value)

@@ -9,6 +9,7 @@ from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
 from fedsim.launch import supervise
 from fedsim.launch.launch import scratch_folder, warm_up_for
+from fedsim.models import hub
 from fedsim.process import machine
 from fedsim.process.spec import Preflight
 from fedsim.sweep.grid import Point
@@ -24,7 +25,11 @@ def try_all(points: list[Point]) -> list[Preflight]:
         kind = frozenset(item for item in point.settings.flat().items() if item[0] not in _NEVER_REFUSED)
         kinds.setdefault(kind, point)
     stop = threading.Event()
-    with ThreadPoolExecutor(machine.cores()) as pool:
+    # Each of these would hold a whole pretrained model.
+    are_large = any(
+        hub.is_pretrained(point.settings.model.model) or point.settings.pretrained.lora for point in points
+    )
+    with ThreadPoolExecutor(1 if are_large else machine.cores()) as pool:
         try:
             return list(pool.map(partial(_try, stop=stop), kinds.values()))
         finally:

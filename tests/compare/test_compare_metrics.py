@@ -182,3 +182,10 @@ def test_a_wide_table_fits_80_columns_and_loses_no_cell(capsys, monkeypatch, dat
         shown[width] = capsys.readouterr().out
     assert max(map(len, shown[80].splitlines())) <= 80 < len(shown[400].splitlines()[0])
     assert {word for word in shown[400].split() if word.strip("-")} <= set(shown[80].split())
+
+
+def test_a_task_that_was_typed_is_the_one_that_the_data_decided(table):
+    make_run("runs/typed", [50.0], config={"task": "regression"}, info={"task": "regression"})
+    make_run("runs/inferred", [50.0], seed=1, info={"task": "regression"})
+    make_run("runs/died", [], "failed", seed=2)
+    assert [row["status"] for row in table()] == ["2 done, 1 failed"]
