@@ -215,8 +215,8 @@ def check_combination(settings: RunSettings) -> None:
         )
         needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
     require(
-        not (optimizer.micro_batch and algorithm.overrides("loss")),
-        f"{name} has a loss of its own, which gets the whole batch at once; leave out --micro-batch",
+        not (optimizer.micro_batch and ("loss" in needs.hooks or needs.passes & {"batch", "second_batch"})),
+        f"{name}'s own loss or passes take the whole batch at once; leave out --micro-batch",
     )
     if needs.reach:
         require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")

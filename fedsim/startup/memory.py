@@ -90,9 +90,22 @@ class Footprint:
         """Bytes for one client in training: its rows, two gradients and a batch's activations."""
         schema = self.state.schema
         rows = sum(row.nbytes for row in (*schema.everything.values(), *schema.received.values()))
-        at_once = min(self.batch, self.experiment.settings.optimizer.micro_batch or self.batch)
-        gradients = 3 if at_once < self.batch else 2
-        return rows + gradients * self._weights + at_once * self.facts.sample_bytes
+        gradients = 3 if self._at_once < self.batch else 2
+        # A further pass has weights and a gradient of its own.
+        further = 2 if self._takes_passes else 0
+        return rows + (gradients + further) * self._weights + self._activations
+
+    @property
+    def _at_once(self) -> int:
+        return min(self.batch, self.experiment.settings.optimizer.micro_batch or self.batch)
+
+    @property
+    def _activations(self) -> int:
+        return self._at_once * self.facts.sample_bytes
+
+    @property
+    def _takes_passes(self) -> bool:
+        return self.state.server.hook_facts.takes_passes
 
     @property
     def stored(self) -> int:
@@ -117,7 +130,11 @@ class Footprint:
             fits = room.wave // self.client
         else:
             # A low-rank layer's rows and gradients never enter the cache, but they do take memory.
-            fits = min(_CPU_WAVE // (self.client - 3 * self.low_rank), _CPU_ROWS // self.client)
+            cached = self.client - 3 * self.low_rank
+            if self._takes_passes:
+                # Between its passes even one client's rows leave the cache, so a narrow wave gains nothing.
+                cached = max(1, self._activations)
+            fits = min(_CPU_WAVE // cached, _CPU_ROWS // self.client)
         return max(1, min(settings.wave or fits, math.ceil(plan.at_once / workers)))
 
     def store_fits(self, workers: int, way: str, wave: int, room: GpuRoom) -> bool:

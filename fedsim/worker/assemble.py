@@ -20,6 +20,7 @@ from fedsim.experiment.batches import Batches
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import assign_workers, count_waves
 from fedsim.experiment.privacy import new_secret
+from fedsim.needs import helpers_of
 from fedsim.network.devices import Devices
 from fedsim.orders import order_of
 from fedsim.process.spec import WorkerSpec
@@ -76,6 +77,8 @@ def assemble(
         "put back the file that they come from, or seed the generator that draws them",
     )
 
+    for name in sorted(helpers_of(type(server.hooks.algorithm))):
+        note(f"{server.hooks.name} calls `{name}` itself, so that is a helper, and not the hook of that name")
     graphs = make_graphs(settings, layout, state, note)
     choice = choose_way(spec, problem, state, graphs, group, earlier, note)
     engine = choice.engine
