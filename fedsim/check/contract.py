@@ -15,7 +15,7 @@ from fedsim.errors import BadInput, RunFailed
 from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
 from fedsim.launch.launch import launch
-from fedsim.orders import order_of
+from fedsim.orders import Streaming, order_of
 from fedsim.process import machine
 from fedsim.runs.run import Run
 from fedsim.settings.run import resolve
@@ -23,6 +23,7 @@ from fedsim.settings.stages import StageSettings
 
 CLIENTS = len(problem.SIZES)
 _ROUNDS = 6
+_MANY_STEPS = 1000
 _LEARNING_ROUNDS = 12
 _LEAST_ACCURACY = 70.0
 _ROUNDING = 1e-7
@@ -76,13 +77,22 @@ class Contract:
             "workers": 1,
             "wave": 1,
         }
-        if resolve(common).optimizer.optimizer == "muon":
+        # A streaming order's flags need enough steps in a round.
+        chosen = resolve(common | {"tau": _MANY_STEPS})
+        if chosen.optimizer.optimizer == "muon":
             # torch's own Muon rounds to bf16, so no loop could repeat the run. The hooks do not depend on it.
             common["optimizer"] = "adamw"
-        self._long = common | {"tau": 4, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
+        tau = 4
+        steps = {"local_epochs": 1}
+        order = order_of(chosen.algorithm)
+        if isinstance(order, Streaming):
+            # All clients send a fragment after the same step.
+            tau = max(tau, order.fragments, order.delay + 1)
+            steps = {"tau": tau}
+        self._long = common | {"tau": tau, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
         settings = resolve(self._long)
         cohort = CLIENTS if order_of(settings.algorithm).keeps_model else CLIENTS - 1
-        self._short = common | {"local_epochs": 1, "rounds": _ROUNDS, "cohort": cohort}
+        self._short = common | steps | {"rounds": _ROUNDS, "cohort": cohort}
         self._experiment = build_experiment(settings, scratch)
 
     def verdicts(self) -> Iterator[Verdict]:

@@ -50,6 +50,15 @@ class Channel:
                 dist.broadcast(dense, 0)
             tensor.copy_(dense)
 
+    def all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send consecutive pieces of these lengths to each rank, and join what each rank sends here."""
+        if self.size == 1:
+            return outgoing
+        incoming = outgoing.new_empty(sum(received))
+        with self._waiting("comm"):
+            dist.all_to_all_single(incoming, outgoing, received, sent)
+        return incoming
+
     @contextmanager
     def _waiting(self, account: Account) -> Iterator[None]:
         self.waiting = True
@@ -127,12 +136,3 @@ class Group(Channel):
             with self._waiting_on_host():
                 dist.scatter_object_list(received, others, src=0, group=self._control)
         return values[0] if values else received[0]
-
-    def all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send consecutive pieces of these lengths to each rank, and join what each rank sends here."""
-        if self.size == 1:
-            return outgoing
-        incoming = outgoing.new_empty(sum(received))
-        with self._waiting("comm"):
-            dist.all_to_all_single(incoming, outgoing, received, sent)
-        return incoming

@@ -58,6 +58,10 @@ class Exchange:
         self._running = False
         self._aggregate: Tensor | None = None
 
+    def another(self, uplink: Uplink) -> "Exchange":
+        """One for other messages, under the same stages."""
+        return Exchange(self.reducer, uplink, self._noise, self._secret)
+
     def clear(self) -> None:
         assert self.wait() is None, "an order must call `update` before it sends the next messages"
         self.sum.total.zero_()

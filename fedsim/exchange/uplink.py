@@ -1,7 +1,7 @@
 """What happens to a message on the client's side: faults, compression and clipping."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from fedsim.errors import require
 from fedsim.exchange import compress, faults
 from fedsim.exchange.message import MessageLayout
 from fedsim.settings.stages import StageSettings
+from fedsim.state.fragments import Fragment
 from fedsim.state.layout import Layout
 from fedsim.util.seeding import derive
 from fedsim.util.tensors import Rows
@@ -40,6 +41,12 @@ class Uplink:
     """How many clients a round has, where that is not all."""
     is_inspected: bool = False
     """The algorithm looks at each message, in `aggregate`."""
+    columns: slice | None = None
+    """The weights that a message stands for, where that is not all the shared ones."""
+
+    def of_fragment(self, fragment: Fragment) -> "Uplink":
+        name = f"fragment from {fragment.span.start}"
+        return replace(self, name=name, layout=MessageLayout(fragment.shapes, {}), columns=fragment.span)
 
     @cached_property
     def nbytes(self) -> int:
@@ -90,8 +97,12 @@ class Uplink:
         method = self.settings.compress
         if not method:
             return {}
-        shared = self.model.shared["weights"]
-        slots = [slot for slot in self.model.slots["weights"] if slot.span.stop <= shared]
+        columns = self.columns or slice(0, self.model.shared["weights"])
+        slots = [
+            replace(slot, span=slice(slot.span.start - columns.start, slot.span.stop - columns.start))
+            for slot in self.model.slots["weights"]
+            if columns.start <= slot.span.start and slot.span.stop <= columns.stop
+        ]
         return {
             entry: compress.choose(method, self.layout.shapes[entry], slots, self.settings.error_feedback)
             for entry in self.vectors

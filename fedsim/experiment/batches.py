@@ -30,6 +30,9 @@ class Draws:
     def real(self) -> np.ndarray:
         return np.arange(self.sample.shape[2]) < self.sizes[..., None]
 
+    def of_steps(self, steps: slice) -> "Draws":
+        return Draws(self.sample[steps], self.variant[steps], self.sizes[steps])
+
     def at(self, step: int, clients: int) -> "Draws":
         """One step of the first so many clients."""
         part = np.s_[step : step + 1, :clients]

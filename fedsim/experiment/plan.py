@@ -109,14 +109,15 @@ class Plan:
 
     def shares(self, cohort: np.ndarray) -> np.ndarray:
         """Each of these clients' weight in their mean."""
-        return self._weights[cohort] / (self._weights[cohort].sum() or 1)
+        return self.weights[cohort] / (self.weights[cohort].sum() or 1)
 
     def fraction(self, cohort: np.ndarray) -> float:
         """These clients' part of all clients' weight."""
-        return float(self._weights[cohort].sum() / self._weights.sum())
+        return float(self.weights[cohort].sum() / self.weights.sum())
 
     @cached_property
-    def _weights(self) -> np.ndarray:
+    def weights(self) -> np.ndarray:
+        """Each client's weight, which `shares` scale to add up to 1."""
         return self.sizes if self.settings.weighting == "samples" else np.ones(self.clients)
 
     def rates(self, round_index: int | np.ndarray, steps: np.ndarray) -> np.ndarray:

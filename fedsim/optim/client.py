@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from fedsim.state.server import ServerState
 from fedsim.util.tensors import Rows, cloned, copy_rows
 
 _WEIGHTS = ("weights",)
-_RATE = "fedsim/rate"
+RATE = "fedsim/rate"
 
 
 class Client:
@@ -54,16 +55,24 @@ class Client:
         self._row = blank_clients(self._local_parts["weights"])
         self._row.local = data(self._local["buffers"])
         self._row.grad = self._grad[:, : self._row.x.shape[1]]
-        shapes = {**self.server.hook_facts.shapes, _RATE: torch.Size()}
+        shapes = {**self.server.hook_facts.shapes, RATE: torch.Size()}
         self._messages = MessageLayout(shapes, self.server.statistics)
         self._sent: Tensor | None = None
         self._statistics_outdated = False
         self.round_index = 0
+        self.pauses: list[int] = []
+        """The steps of a round after which `pause` is to be called, unless the round ends there."""
         self._start_from_server()
 
     @property
     def hooks(self) -> Hooks:
         return self.server.hooks
+
+    def plan_rounds(self, tau: int, keep_momentum: bool) -> None:
+        """Refuse rounds that the order cannot take, and set `pauses`."""
+
+    def pause(self, steps: int, latest_rate: float) -> None:
+        """Do what the order does after so many of a round's steps."""
 
     def restart(self) -> None:
         """Start the algorithm anew from the weights that the module holds now."""
@@ -119,10 +128,13 @@ class Client:
         self._row.lr.fill_(latest_rate)
         self._row.reach.fill_(reach)
         self.hooks.server.lr = mean_rate
-        self._guard().play()
+        self._play()
         self.round_index += 1
         self._guard().receive(self._row)
         self.layout.write(self._local)
+
+    def _play(self) -> None:
+        self._guard().play()
 
     def _guard(self) -> Guard[Clients]:
         return Guard(self._order, self, holds_mean=lambda: self.exchange.wait() is not None)
@@ -145,7 +157,7 @@ class Client:
         # The rate travels too. It differs where a rank has skipped steps, and all servers must agree.
         rate = self._grad.new_tensor(self.hooks.server.lr)
         self._sent = self._messages.pack(
-            self.hooks.send(wave) | {_RATE: rate}, self._local_parts, self.layout.dtype
+            self.hooks.send(wave) | {RATE: rate}, self._local_parts, self.layout.dtype
         )
 
     def commit(self) -> None:
@@ -159,7 +171,7 @@ class Client:
     def update(self) -> None:
         mean = self._take_mean(self._messages)
         if mean:
-            rate = float(mean.pop(_RATE))
+            rate = float(mean.pop(RATE))
             with self.hooks.same_draws("update"):
                 self.hooks.update(mean, rate)
 
@@ -194,7 +206,7 @@ class Client:
         for kind, part in self.layout.parts(rows).items():
             if kind not in KINDS:
                 continue
-            servers = self.server.shared[kind]
+            servers = self._same_on_all_ranks(kind)
             if self._order.keeps_model:
                 change = (part - servers).to(self.layout.dtype) * self.exchange.share
                 part.copy_(servers)
@@ -203,11 +215,18 @@ class Client:
                 part.copy_(servers)
         return rows
 
+    def _same_on_all_ranks(self, kind: str) -> Tensor:
+        return self.server.shared[kind]
+
     def tensors(self, own: Rows) -> list[Rows]:
         """All that a checkpoint needs beside the mean in flight. `own` is this rank's model."""
         return [own, self.server.model, self.hooks.server.state, self._row.state]
 
-    def resume(self, in_flight: Tensor | None) -> None:
+    def in_flight(self) -> Any:
+        """The mean that was started and has not been used, once it is there."""
+        return self.exchange.wait()
+
+    def resume(self, in_flight: Any) -> None:
         """Go on from a checkpoint, whose `tensors` have been copied in."""
         self.exchange.restore(None if in_flight is None else in_flight.to(self.layout.device, copy=True))
         self._statistics_outdated = False

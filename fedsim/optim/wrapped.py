@@ -15,7 +15,7 @@ from fedsim.errors import require
 from fedsim.models.catalog import refuse_synchronised
 from fedsim.needs import Needs
 from fedsim.optim.abilities import require_own_loop_can_run
-from fedsim.optim.client import Client
+from fedsim.optim.kinds import client_for
 from fedsim.optim.lockstep import Lockstep
 from fedsim.optim.rates import Groups, Rates
 from fedsim.optim.watch import Watch
@@ -73,7 +73,8 @@ class Wrapped(torch.optim.Optimizer):
         self._keep_momentum = keep_momentum
         self._steps_per_epoch = steps_per_epoch
 
-        self._client = Client(model, self.algorithm, samples, seed)
+        self._client = client_for(self.algorithm)(model, self.algorithm, samples, seed)
+        self._client.plan_rounds(tau, keep_momentum)
         require(
             steps_per_epoch or not self._client.server.hook_facts.reads_epoch,
             f"{type(self.algorithm).__name__} counts epochs; give steps_per_epoch",
@@ -123,6 +124,9 @@ class Wrapped(torch.optim.Optimizer):
             self._lockstep.step()
         if now or self._round.calls >= self._tau:
             self._end_round()
+        elif self._round.calls in self._client.pauses:
+            with self._watch.ending_round(has_memory=True):
+                self._client.pause(self._round.calls, self._rates.latest)
         self._watch.remember()
         self._stepping = False
 
@@ -214,7 +218,7 @@ class Wrapped(torch.optim.Optimizer):
             "tensors": self._client.tensors(self._own_model or self._client.layout.read()),
             "round": asdict(self._round),
             "rates": asdict(self._rates),
-            "in_flight": self._client.exchange.wait(),
+            "in_flight": self._client.in_flight(),
         }
         return self._inner.state_dict() | {"fedsim": tree_map_only(Tensor, Tensor.clone, own)}
 

@@ -6,18 +6,25 @@ from fedsim.algorithm import Algorithm, order_fields
 from fedsim.errors import require
 from fedsim.orders.asynchronous import Asynchronous, Buffered, Mixing
 from fedsim.orders.blocking import Blocking
+from fedsim.orders.gossip import Gossip, PushSum
+from fedsim.orders.hierarchical import Hierarchical
 from fedsim.orders.lockstep import Lockstep
 from fedsim.orders.order import Order, Worker
 from fedsim.orders.overlapped import Overlapped
+from fedsim.orders.streaming import Streaming
 
 __all__ = [
     "Asynchronous",
     "Blocking",
     "Buffered",
+    "Gossip",
+    "Hierarchical",
     "Lockstep",
     "Mixing",
     "Order",
     "Overlapped",
+    "PushSum",
+    "Streaming",
     "Worker",
     "order_of",
 ]

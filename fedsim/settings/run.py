@@ -182,7 +182,9 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
         **groups,
     )
     check_combination(settings)
-    return settings
+    # An order may have spelled its flags out, as it does the path of a graph's file.
+    spelled = {key: value for key, value in vars(order_of(settings.algorithm)).items() if key in own}
+    return replace(settings, algorithm_values=own | spelled)
 
 
 def check_combination(settings: RunSettings) -> None:

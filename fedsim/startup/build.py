@@ -20,18 +20,20 @@ from fedsim.engine.local_work import LocalWork
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.passes import Passes
 from fedsim.errors import require
+from fedsim.exchange.gossip import first_server
 from fedsim.exchange.message import MessageLayout
 from fedsim.exchange.uplink import Uplink
 from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
 from fedsim.models.samples import Samples
 from fedsim.needs import Needs
-from fedsim.orders import order_of
+from fedsim.orders import Streaming, order_of
 from fedsim.settings import tasks
 from fedsim.startup.feeds import training_feed
 from fedsim.startup.made_up import MadeUp
 from fedsim.startup.step_checks import check_steps
 from fedsim.startup.task import adapt, build_task
+from fedsim.state.fragments import split
 from fedsim.state.layout import Layout, personal_in
 from fedsim.state.received import read_by_clients, takes_rows
 from fedsim.state.schema import ClientSchema
@@ -172,10 +174,11 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
         personal=server.personal,
         algorithm={f"state/{name}": row for name, row in server.hooks.initial.items()},
         optimizer=optimizer_state,
-        compressors=uplink.state,
+        compressors=_compressors(server, uplink),
         gradient_compressors=gradient_uplink.state if gradient_uplink else {},
         keeps_model=keeps_model,
         keeps_optimizer=settings.optimizer.keep_momentum,
+        own_server=first_server(server),
         received=_received(server, settings.label),
     )
     return AlgorithmState(server, schema, uplink, gradient_uplink)
@@ -199,6 +202,14 @@ def score_names(problem: Problem, state: AlgorithmState) -> tuple[str, ...]:
     for name in logged:
         require(name not in problem.scores, f"clients.log({name!r}): the task has a score of that name")
     return *problem.scores, *logged
+
+
+def _compressors(server: ServerState, uplink: Uplink) -> Rows:
+    order = order_of(server.hooks.algorithm)
+    if not isinstance(order, Streaming):
+        return uplink.state
+    fragments = split(uplink.model, server, order.fragments)
+    return {key: row for fragment in fragments for key, row in uplink.of_fragment(fragment).state.items()}
 
 
 def _received(server: ServerState, name: str) -> Rows:

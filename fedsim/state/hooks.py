@@ -5,8 +5,10 @@ so that stored rows and CUDA graphs see it.
 """
 
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -121,6 +123,13 @@ class Hooks:
         with self._read_only_server(set()) as server:
             return self.algorithm.classify(server, features)
 
+    def with_server(self, **changes: Any) -> "Hooks":
+        """The same hooks on another server, such as a group's. `changes` are fields of `Server`."""
+        other = copy(self)
+        other.server = replace(self.server, **changes)
+        other.logged = _Unlogged(self.server.x.device)
+        return other
+
     def correct(self, clients: Clients) -> None:
         if self._corrects:
             held = _Held(clients, "x", "grad")
@@ -138,8 +147,8 @@ class Hooks:
             f"{self.name}.send must return a dict of tensors with one row for each client",
         )
         # The message may be an old value that is about to be overwritten.
-        copy = bool(held.replaced())
-        message = {name: value.to(clients.x.dtype, copy=copy) for name, value in message.items()}
+        must_copy = bool(held.replaced())
+        message = {name: value.to(clients.x.dtype, copy=must_copy) for name, value in message.items()}
         held.restore(f"{self.name}.send")
         return message
 
@@ -209,6 +218,17 @@ class Hooks:
     def same_draws(self, hook: str) -> AbstractContextManager[None]:
         """Each process runs its own copy of the server, and with unlike noise the copies would part."""
         return reseeded(derive(self._seed, hook, self.server.round))
+
+
+class _Unlogged(Logged):
+    """For one of several servers, whose values would overwrite each other."""
+
+    def write(self, values: Mapping[str, Tensor | float]) -> None:
+        require(
+            not values,
+            "server.log takes one value a round, and this order calls `update` for each client, group or "
+            "fragment; use clients.log",
+        )
 
 
 class _WatchedServer(Server):

@@ -26,11 +26,14 @@ class ClientSchema:
     keeps_optimizer: bool
     received: Rows = field(default_factory=dict)
     """What hooks see as the server where a wave's clients start from different models. It is never kept."""
+    own_server: Rows = field(default_factory=dict)
+    """Under gossip, where each client is its own server."""
 
     @cached_property
     def initial(self) -> Rows:
         """What a client has before it first trains, beside the server's model."""
-        return self.personal | self.algorithm | self.optimizer | self.compressors | self.gradient_compressors
+        compressors = self.compressors | self.gradient_compressors
+        return self.personal | self.algorithm | self.optimizer | compressors | self.own_server
 
     @cached_property
     def everything(self) -> Rows:
@@ -38,7 +41,7 @@ class ClientSchema:
 
     @cached_property
     def kept_after_round(self) -> list[str]:
-        keys = [*self.personal, *self.algorithm, *self.compressors]
+        keys = [*self.personal, *self.algorithm, *self.compressors, *self.own_server]
         if self.keeps_optimizer:
             keys += self.optimizer
         if self.keeps_model:

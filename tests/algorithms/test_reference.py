@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from decentralised import DECENTRALISED
 from event_loop import ASYNCHRONOUS
 from reference import BASE, FLAGS, OVERLAPPED, UNEQUAL, Reference, assert_same, bare, normed, write_data
 
@@ -29,7 +30,7 @@ def both(tmp_path):
 
 
 def test_every_built_in_has_a_reference():
-    assert sorted([*FLAGS, *ASYNCHRONOUS]) == sorted(algorithms.shipped())
+    assert sorted([*FLAGS, *ASYNCHRONOUS, *DECENTRALISED]) == sorted(algorithms.shipped())
 
 
 @pytest.mark.parametrize("algo", FLAGS)

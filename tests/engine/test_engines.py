@@ -66,6 +66,8 @@ def test_dense_layers_may_take_their_own_step(tmp_path, cpu_kernels, model, mome
 @pytest.mark.parametrize("algo", algorithms.shipped())
 def test_tuned_equals_plain_for_every_algorithm(tmp_path, algo):
     settings = {"algo": algo, "model": small_net, "local_epochs": 1, "batch_size": 4, "rounds": 3, "lr": 0.01}
+    if algo == "streaming":
+        settings |= {"local_epochs": None, "tau": 2}
     settings |= images(tmp_path) | {"workers": 1, "precision": "fp32", "device": "cpu", "quiet": True}
     runs = [fedsim.run(engine=engine, out=tmp_path / engine, **settings) for engine in ("tuned", "plain")]
     assert [(run.info["engine"], run.info["wave"]) for run in runs] == [("tuned", 3), ("plain", 1)]
