@@ -10,6 +10,8 @@ Edge = tuple[int, int]
 
 _ARROW = "->"
 _SEPARATORS = re.compile(r"[\s,;|\"']+|--")
+# A spreadsheet's #N/A or #REF! is no comment: it stands where a client should.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
 _FORM = "Write two clients on each line: `0 1` for an edge both ways, or `0 -> 1` for one way"
 
 
@@ -25,14 +27,14 @@ def read_edges(path: Path, clients: int) -> set[Edge]:
     edges: set[Edge] = set()
     for number, line in enumerate(text.splitlines(), start=1):
         # NetworkX ends each line with the edge's attributes.
-        content = line.partition("#")[0].strip().removesuffix("{}")
+        content = _COMMENT.sub("", line).strip().removesuffix("{}")
         words = [word for word in _SEPARATORS.split(content.replace(_ARROW, " ")) if word]
         is_heading = not edges and not any(map(_is_number, words))
         if not words or is_heading:
             continue
         place = f"--graph {path}, line {number}"
         is_pair = len(words) == 2 and all(map(_is_number, words))
-        require(is_pair, f"{place}: {line.strip()!r} is not an edge. {_FORM}. Edges take no weights")
+        require(is_pair, f"{place}: {line.strip()!r} is not an edge. {_FORM}. Edges take no weights or other columns")
         sender, receiver = (_client(word, clients, place) for word in words)
         edges.add((sender, receiver))
         if _ARROW not in content:

@@ -87,6 +87,7 @@ def test_edge_lists_as_people_save_them(tmp_path, text):
         ("1 2\n2 3\n3 4\n", False, "line 3: there is no client 4.*0 to 3"),
         ("0 1 0.5\n", False, "line 1.*no weights"),
         ("0 1\n1 two\n", False, "line 2"),
+        ("0,1\n#N/A,2\n", False, "line 2"),
         ("0 1\n2 <- 1\n", True, "line 2"),
         ("alice bob\n", False, "has no edges"),
     ],
