@@ -13,6 +13,7 @@ from fedsim.errors import BadInput, require
 from fedsim.tasks.built_in import Wanted
 
 _MAIN_NAMES = ("logits", "out")
+_STRIDES = (1, 2, 4, 8, 14, 16, 32)
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Clone", "ToCopy")
 
 
@@ -111,9 +112,19 @@ def _width(scores: Tensor, batch: int, wanted: Wanted) -> int:
     if not scores.is_floating_point() or scores.shape[: len(leading)] != leading:
         return 0
     own_axes = scores.ndim - len(leading) - len(wanted.after)
+    if own_axes < 0 or not _is_shrunk(scores.shape[scores.ndim - len(wanted.after) :], wanted.after):
+        return 0
     if own_axes == 0:
         return 1
     return scores.shape[len(leading)] if own_axes == 1 else 0
+
+
+def _is_shrunk(sides: Sequence[int], whole: Sequence[int]) -> bool:
+    """Whether one stride leads to all these sides. Cropped or transposed scores must not be stretched."""
+    return any(
+        all(abs(side - length / stride) < 1 for side, length in zip(sides, whole, strict=True))
+        for stride in _STRIDES
+    )
 
 
 def _suffices(width: int, wanted: Wanted) -> bool:

@@ -2,15 +2,17 @@
 
 import math
 import os
+import re
 from itertools import cycle, product
 
 import numpy as np
 import pytest
 import torch
 from own_tasks import CASES, HERE, Sparse, write_case
-from running import assert_same_run, info, rows, weights
+from running import ROOT, assert_same_run, info, rows, weights
 
 import fedsim
+from fedsim.needs import hooks_of
 from fedsim.settings import algorithms
 
 GOALS = {
@@ -22,6 +24,8 @@ GOALS = {
     "sparse": "worst",
 }
 NEW_TASKS = [name for name in GOALS if name != "classification"]
+EVERY_PAIR = bool(os.environ.get("FEDSIM_EVERY_PAIR"))
+"""Run every algorithm and stage with every task, which takes minutes."""
 SHORT = {"rounds": 3, "tau": 2, "batch_size": 4, "lr": 0.05, "schedule": "constant", "eval_every": 1}
 HERE_ALONE = {"workers": 1, "device": "cpu", "precision": "fp32", "quiet": True}
 
@@ -87,13 +91,21 @@ def test_regression_on_large_targets_matches_least_squares(tmp_path):
 
 
 def _pairs(choices):
-    """Each choice with one task, in turn. FEDSIM_ALL_TASKS=1 gives every pair, which takes minutes."""
-    if os.environ.get("FEDSIM_ALL_TASKS"):
-        return list(product(choices, NEW_TASKS))
-    return list(zip(choices, cycle(NEW_TASKS)))
+    """Each choice with one task, in turn."""
+    return list(product(choices, NEW_TASKS) if EVERY_PAIR else zip(choices, cycle(NEW_TASKS)))
 
 
-@pytest.mark.parametrize(("algo", "name"), _pairs(algorithms.shipped()))
+def _algorithms():
+    """One for each way in which an algorithm's clients meet their task."""
+    kinds = {}
+    for name in algorithms.shipped():
+        algorithm = algorithms.find(name)[1]
+        hooks = hooks_of(algorithm) - {"validate", "init", "send", "update", "aggregate"}
+        kinds.setdefault(name if EVERY_PAIR else (hooks, algorithm.needs_classes), name)
+    return list(kinds.values())
+
+
+@pytest.mark.parametrize(("algo", "name"), _pairs(_algorithms()))
 def test_every_algorithm_runs_other_tasks_or_says_that_it_needs_classes(tmp_path, algo, name):
     algorithm = algorithms.find(algo)[1]
     if algorithm.needs_classes:
@@ -119,6 +131,19 @@ def test_every_stage_runs_other_tasks(tmp_path, stage, name):
     done = run(tmp_path, name, **stage)
     assert done.status == "done"
     assert done.metrics.test_loss.nunique() == 3
+
+
+def test_the_tasks_in_the_docs_do_what_they_say(tmp_path):
+    for name, code in re.findall(r"# (\w+\.py)\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL):
+        assert len(code.splitlines()) < 20
+        (tmp_path / name).write_text(code)
+    unfocused = run(tmp_path, "classification", "focal", task=str(tmp_path / "focal.py"), focus=0)
+    torch.testing.assert_close(weights(unfocused.path), weights(run(tmp_path, "classification").path))
+
+    data = write_case(tmp_path, "regression", sizes=(300, 300), tested=1000)
+    changes = {"task": str(tmp_path / "quantile.py"), "quantile": 0.8, "model": "linear", "epochs": 20}
+    done = fedsim.run(**data | HERE_ALONE | changes, out=tmp_path / "quantile", engine="tuned")
+    assert done.metrics.test_covered.iloc[-1] == pytest.approx(0.8, abs=0.04)
 
 
 def test_a_task_is_the_same_from_a_file_a_class_or_an_instance(tmp_path):

@@ -123,8 +123,15 @@ def test_a_hugging_face_model_needs_no_wrapper(tmp_path):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=outputs + 3, **sizes))
 
-    rig = chosen(tmp_path, "language", build)
-    assert_trains_as(rig, build, lambda output, x, y: F.cross_entropy(output.logits.mT, y))
+    class Own(fedsim.Task):
+        def loss(self, output, batch):
+            losses = F.cross_entropy(output.logits.mT, batch["y"], reduction="none")
+            return fedsim.Ratio(losses.sum(1), (batch["y"] >= 0).sum(1))
+
+    Own.targets = "language"
+    for task in ("language", Own):
+        rig = chosen(tmp_path, "language", build, task=task, engine="tuned")
+        assert_trains_as(rig, build, lambda output, x, y: F.cross_entropy(output.logits.mT, y))
 
 
 @dataclass
@@ -214,6 +221,8 @@ def test_a_large_vocabulary_is_evaluated_a_few_samples_at_a_time(tmp_path):
             r"is \[3, 7\], but this data needs \[3, 6, 7\]",
         ),
         ("segmentation", wrapped(pixels, lambda z: z.mean((2, 3))), r"needs \[3, 3, 8, 8\]"),
+        ("segmentation", wrapped(pixels, lambda z: z.movedim(1, 3)), r"is \[3, 8, 8, 3\], but"),
+        ("segmentation", wrapped(pixels, lambda z: z[..., 1:-1, 1:-1]), r"is \[3, 3, 6, 6\], but"),
         ("regression", lambda shape, outputs: dense(shape, 3), r"needs \[3, 2\]: a score per target"),
     ],
 )
