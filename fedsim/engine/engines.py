@@ -18,7 +18,7 @@ from fedsim.engine.stacked.staging import Staging
 from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_memory
 from fedsim.engine.stacked.together import add_together, copy_together
 from fedsim.state.layout import STATISTICS, Layout, Slot, Views
-from fedsim.tasks.batch import Batch, for_clients, map_tensors, sample_losses, score_columns
+from fedsim.tasks.batch import Batch, Outputs, for_clients, map_tensors, sample_losses, score_columns
 
 Objective = Callable[[Any, Tensor, Tensor], Tensor]
 """Gives [client, sample] losses to descend on, from the output, the task's losses and their weights."""
@@ -72,15 +72,19 @@ class Engine(ABC):
         For a built-in task it is the [client, sample, ...] scores, and else whatever `predict` returns.
         """
         forward = self.layout.forward
+        clients = batch.clients
         fields = {name: self._inputs(values) for name, values in batch.fields.items()}
 
         def rows_of_all(value: Any) -> Tensor:
             rows = self._rows(value)
-            return rows if len(rows) == batch.clients else rows.expand(batch.clients, *rows.shape[1:])
+            if rows.dtype != self.layout.dtype and rows.is_floating_point():
+                rows = rows.to(self.layout.dtype)
+            # What no client's weights or samples have entered has only one row.
+            return rows if rows.shape[0] == clients else rows.expand(clients, *rows.shape[1:])
 
-        with torch.autocast(batch.fields["x"].device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+        with torch.autocast(self.layout.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             output = map_tensors(rows_of_all, forward.predict(fields), (Tensor, Stacked))
-        return forward.finish(map_tensors(self._in_full_precision, output), batch)
+        return forward.finish(output, batch)
 
     def losses(self, output: Any, batch: Batch) -> Tensor:
         """[client, sample] the task's losses. Their mean over a client's real samples is its loss."""
@@ -112,7 +116,8 @@ class Engine(ABC):
         with torch.enable_grad(), self.bound(views) as weights:
             with filler.left_out(batch.real, self.layout.dtype):
                 output = self.forward(batch)
-            loss = for_clients(task.loss, output, batch)
+            outputs = Outputs(output, batch)
+            loss = outputs.run(task.loss)
             losses = sample_losses(loss, batch.real)
             shares = _shares(losses, batch.real)
             if objective:
@@ -130,14 +135,11 @@ class Engine(ABC):
             written = grads[number] is not None
             if not _deliver(written, factors, views["weights"][number], into[number], descend):
                 untouched.append(slot.span)
-        columns = score_columns({"loss": loss, **for_clients(task.measure, output, batch)})
+        columns = score_columns({"loss": loss, **outputs.run(task.measure)})
         scores = torch.stack(list(columns.values()), 1)
         if batch.real is not None:
             scores.masked_fill_(~batch.real[:, None], 0)
         return Outcome(scores.sum(2), untouched, map_tensors(Tensor.detach, output))
-
-    def _in_full_precision(self, values: Tensor) -> Tensor:
-        return values.to(self.layout.dtype) if values.is_floating_point() else values
 
     def _bind_all(self, views: Views) -> None:
         for kind, slots in self.layout.slots.items():

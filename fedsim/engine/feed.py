@@ -59,8 +59,8 @@ class Feed(ABC):
         fields = self._gather(sample.flatten())
         if self._windows is not None:
             fields = _augmented(fields, self._windows.index_select(0, variant.flatten()))
-        fields = self._converted(fields)
-        return Batch({name: values.unflatten(0, sample.shape) for name, values in fields.items()}, real)
+        converted = self._converted(fields).items()
+        return Batch({name: torch.unflatten(values, 0, sample.shape) for name, values in converted}, real)
 
     @abstractmethod
     def steps(self, samples: np.ndarray, most: int) -> Iterator[None]:

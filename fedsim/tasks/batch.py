@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
     @property
     def clients(self) -> int:
-        return len(self.fields["x"])
+        return self.fields["x"].shape[0]
 
     @property
     def width(self) -> int:
@@ -48,9 +48,11 @@ def take(fields: Fields, samples: Any) -> Fields:
 
 def map_tensors(function: Callable[[Any], Any], tree: Any, kinds: Any = Tensor) -> Any:
     """The same tree with `function` applied to each tensor. It may be anything that a model returns."""
-    # These two are met in every step, where torch's walk would cost more than the work.
+    # These three are met in every step, where torch's walk would cost more than the work.
     if isinstance(tree, kinds):
         return function(tree)
+    if type(tree) is Ratio:
+        return Ratio(*(map_tensors(function, part, kinds) for part in tree))
     if type(tree) is dict:
         return {key: map_tensors(function, value, kinds) for key, value in tree.items()}
 
@@ -89,24 +91,45 @@ def each_sample(method: Method) -> Method:
     return method
 
 
+class Outputs:
+    """Some clients' output and their batch, on which to run a task's methods."""
+
+    def __init__(self, output: Any, batch: Batch) -> None:
+        self._output = output
+        self._batch = batch
+        self._flat: tuple[Any, Fields] | None = None
+        """All the samples as one client's, made once for the loss and the metrics."""
+
+    def run(self, method: Callable[[Any, Fields], Any]) -> Any:
+        """Each tensor of the result has the clients as its first axis."""
+        if hasattr(method, "each_sample"):
+            return self._all_at_once(method)
+        given = [self._output, self._batch.fields]
+
+        def for_one_client(*tensors: Tensor) -> Any:
+            remaining = iter(tensors)
+            return method(*(map_tensors(lambda _: next(remaining), tree) for tree in given))
+
+        rows = [tensor for tree in given for tensor in tensors_of(tree)]
+        if self._batch.clients == 1:
+            result = for_one_client(*(tensor.squeeze(0) for tensor in rows))
+            return map_tensors(lambda values: values[None], result)
+        # vmap refuses a result without tensors, such as no metrics.
+        mapped = torch.vmap(lambda *own: (for_one_client(*own), torch.empty(0)), randomness="different")
+        return mapped(*rows)[0]
+
+    def _all_at_once(self, method: Callable[[Any, Fields], Any]) -> Any:
+        """Such a method takes a built-in task's scores, and gives one value for each sample."""
+        if self._flat is None:
+            fields = {name: values.flatten(0, 1) for name, values in self._batch.fields.items()}
+            self._flat = self._output.flatten(0, 1), fields
+        clients, width = self._batch.fields["x"].shape[:2]
+        return map_tensors(lambda values: values.view(clients, width), method(*self._flat))
+
+
 def for_clients(method: Callable[[Any, Fields], Any], output: Any, batch: Batch) -> Any:
-    """A task's method on every client's output and fields. Each result has the clients as its first axis."""
-    given = {"output": output, "fields": batch.fields}
-    if getattr(method, "each_sample", False):
-        flat = map_tensors(lambda rows: rows.flatten(0, 1), given)
-        shape = batch.clients, batch.width
-        return map_tensors(lambda values: values.unflatten(0, shape), method(*flat.values()))
-
-    def for_one_client(*tensors: Tensor) -> Any:
-        remaining = iter(tensors)
-        return method(*map_tensors(lambda _: next(remaining), given).values())
-
-    if batch.clients == 1:
-        result = for_one_client(*(rows.squeeze(0) for rows in tensors_of(given)))
-        return map_tensors(lambda values: values[None], result)
-    # vmap refuses a result without tensors, such as no metrics.
-    mapped = torch.vmap(lambda *tensors: (for_one_client(*tensors), torch.empty(0)), randomness="different")
-    return mapped(*tensors_of(given))[0]
+    """A task's method on every client's output and fields."""
+    return Outputs(output, batch).run(method)
 
 
 def sample_losses(loss: Tensor | Ratio, real: Tensor | None) -> Tensor:

@@ -80,6 +80,8 @@ class Task:
         By default it gets "x", and each further field but "y" that its `forward` has a parameter for.
         """
         names = _keywords(model)
+        if not names:
+            return model(batch["x"])
         further = {name: value for name, value in batch.items() if name in names and name not in ("x", "y")}
         # A Hugging Face model would keep every layer's keys and values, for generating text.
         options = {"use_cache": False} if "use_cache" in names else {}
