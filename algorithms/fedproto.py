@@ -48,7 +48,7 @@ class FedProto(Algorithm):
         clients.state["sums"] += members @ r.detach()
         clients.state["counts"] += members.sum(2, keepdim=True)
         distance = (r - server.state["prototypes"][y]).square().mean(2)
-        return own.loss + self.lam * server.state["known"][y, 0] * distance
+        return own.loss + self.lam * server.state["known"].flatten()[y] * distance
 
     def send(self, clients: Clients, server: Server) -> Message:
         sums = clients.state["sums"]

@@ -111,7 +111,7 @@ class ClientData:
         return self._members[self._starts[client] :][: self._plan.sizes[client]]
 
     def _count_classes(self, client: int) -> np.ndarray:
-        targets = self.feed[self._samples(client)]["y"].cpu().numpy()
+        targets = self.feed.targets(self._samples(client))
         require_classes(targets.ndim, targets.dtype.kind == "f")
         return np.bincount(targets, minlength=self.classes)
 

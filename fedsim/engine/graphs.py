@@ -131,6 +131,8 @@ class Graphs(Eager):
         if key[0] == "step":
             self._kept_alive += self._model_tensors()
         graph = torch.cuda.CUDAGraph()
+        # An algorithm that shares no weights has nothing to download.
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
         device = torch.cuda.current_device()
         generator = torch.cuda.default_generators[device]
         spare_generator = generator.clone_state()
