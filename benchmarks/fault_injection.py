@@ -27,7 +27,9 @@ from fedsim.launch.launch import launch
 from fedsim.runs.folder import RunFolder
 
 ROUNDS, WORKERS = 40, 2
-# Between them: a reduce in flight, state on clients and server, sampled cohorts, and a change of order.
+_STRAGGLERS = {"speed_spread": 1, "jitter": 0.5}
+# Between them: a reduce in flight, state on clients and server, sampled cohorts, a change of order, and
+# whatever each order holds between rounds. A case with an "algo" is a variant of that algorithm.
 ALGORITHMS: dict[str, dict[str, Any]] = {
     "overlap": {},
     "scaffold": {"cohort": 3},
@@ -35,6 +37,16 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "localsgd": {"gmf": 0.5},
     "postlocal": {},
     "diloco": {},
+    "fedbuff": _STRAGGLERS | {"buffer": 8, "concurrency": 3, "availability": 0.7, "availability_period": 1},
+    "fedasync": _STRAGGLERS,
+    "asyncdiloco": _STRAGGLERS,
+    "buffered-fedprox": _STRAGGLERS | {"algo": "fedprox", "order": "buffered", "buffer": 2},
+    "first-come": _STRAGGLERS | {"algo": "scaffold", "cohort": 2, "overselect": 1.5, "deadline": 0.05},
+    "dpsgd": {},
+    "sgp": {},
+    "tracking": {"graph": "one-peer"},
+    "hierarchical": {"groups": 2, "group_rounds": 3, "cohort": 3},
+    "streaming": {"tau": 4, "fragments": 2, "delay": 3},
 }
 MODEL = """from torch import nn
 

@@ -14,6 +14,7 @@ from fedsim.cli.compare import main
 from fedsim.compare import retime
 from fedsim.compare.grouping import compare
 from fedsim.compare.plots import curves, figures, panels
+from fedsim.compare.plots.timeline import timeline_figure
 from fedsim.compare.records import Record, collect
 from fedsim.errors import BadInput
 
@@ -77,7 +78,7 @@ def test_the_timeline_shows_overlapped_transfers_under_the_next_steps():
     make_run("runs/a", [50.0], algo="overlap", tau=8, network="100Mbps,0ms", topology="server")
     timeline = []
     assert list(retime.replay(load().groups[0].runs[0], timeline)) == pytest.approx([0.08, 0.16])
-    computing, sending = figures.timeline_figure({"a": timeline}, 1).axes[0].collections[:2]
+    computing, sending = timeline_figure({"a": timeline}, 1).axes[0].collections[:2]
     spans = [
         [tuple(bar.get_extents().intervalx.round(6)) for bar in row.get_paths()]
         for row in (computing, sending)

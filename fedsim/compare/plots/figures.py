@@ -1,9 +1,8 @@
-"""The style and saving of every figure, and the pictures of a partition and of a timeline."""
+"""The style and saving of every figure, and the picture of a partition."""
 
 import math
-import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,9 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedsim.errors import BadInput, require
-from fedsim.network.clock import TimedExchange
 from fedsim.runs.folder import atomic
 
 # Okabe and Ito's colours, which stay apart under colour blindness, less the yellow; then four more.
@@ -24,7 +21,6 @@ COLOURS = (
     *("#7B3294", "#8C510A", "#999933", "#882255"),
 )
 SUFFIXES = (".png", ".pdf", ".svg")
-MAX_TIMELINE_CLIENTS = 8
 
 _STYLE: Any = {
     "font.size": 10,
@@ -124,32 +120,3 @@ def partition_figure(counts: np.ndarray, class_names: Sequence[str]) -> Figure:
             ink = "white" if shares[client, label] > 0.55 * top else "#222222"
             mix.text(client, label, str(counts[client, label]), ha="center", va="center", size=7.5, color=ink)
     return figure
-
-
-def timeline_figure(timelines: Mapping[str, list[TimedExchange]], until: float) -> Figure:
-    """A panel for each name, and in it a row for each client, over the first `until` simulated seconds."""
-    shown = {name: _first_clients(exchanges) for name, exchanges in timelines.items()}
-    titles = {name: textwrap.fill(name, 100, break_on_hyphens=False) for name in timelines}
-    heights = [0.2 * len(clients) + 0.1 for clients in shown.values()]
-    title_heights = [0.4 + 0.2 * title.count("\n") for title in titles.values()]
-    figure = Figure(figsize=(9, sum(heights) + sum(title_heights) + 0.8))
-    axes = figure.subplots(len(heights), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for panel, (name, exchanges) in zip(axes, timelines.items(), strict=True):
-        for row, client in enumerate(shown[name]):
-            own = [(one, index) for one in exchanges for index in np.flatnonzero(one.clients == client)]
-            computing = [(one.start[index], one.finish[index] - one.start[index]) for one, index in own]
-            sending = [(one.sent, one.arrived - one.sent) for one, _ in own]
-            panel.broken_barh(computing, (row - 0.42, 0.48), fc=COLOURS[0], ec="white", lw=0.4)
-            panel.broken_barh(sending, (row + 0.06, 0.3), fc=COLOURS[4], ec="white", lw=0.4)
-        panel.set_yticks(range(len(shown[name])), [str(client) for client in shown[name]], size=8)
-        panel.set(xlim=(0, until), ylim=(len(shown[name]) - 0.5, -0.5), ylabel="client")
-        panel.set_title(titles[name], loc="left")
-    axes[-1].set_xlabel("simulated time (s)")
-    keys = [Patch(color=COLOURS[0], label="computing"), Patch(color=COLOURS[4], label="communicating")]
-    figure.legend(handles=keys, loc="outside upper right", ncols=2)
-    return figure
-
-
-def _first_clients(exchanges: list[TimedExchange]) -> list[int]:
-    in_order_of_appearance = dict.fromkeys(np.concatenate([one.clients for one in exchanges]))
-    return sorted(list(in_order_of_appearance)[:MAX_TIMELINE_CLIENTS])

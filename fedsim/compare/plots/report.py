@@ -2,9 +2,7 @@
 
 import base64
 import io
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import jinja2
@@ -14,17 +12,15 @@ from matplotlib.figure import Figure
 from fedsim.compare import retime
 from fedsim.compare.grouping import DATA, Comparison, Group, by, show, split, varies
 from fedsim.compare.plots.curves import LABELS, View, curves_figure, y_label
-from fedsim.compare.plots.figures import MAX_TIMELINE_CLIENTS, partition_figure, style, timeline_figure
+from fedsim.compare.plots.figures import partition_figure, style
+from fedsim.compare.plots.timeline import MAX_ROWS, end_of_first_rounds, first_exchanges, timeline_figure
 from fedsim.compare.records import Record
 from fedsim.compare.table import Table
 from fedsim.compare.text import printable
 from fedsim.errors import BadInput
-from fedsim.network.clock import TimedExchange
 
 MAX_PARTITIONS = 6
 MAX_TIMELINES = 12
-_TIMELINE_ROUNDS = 4
-_MAX_EXCHANGES = 400
 
 
 def render(table: Table, view: View, notes: list[str]) -> str:
@@ -57,7 +53,7 @@ def render(table: Table, view: View, notes: list[str]) -> str:
         curves=curves,
         partitions=partitions,
         timeline=timeline,
-        limits={"partitions": MAX_PARTITIONS, "timelines": MAX_TIMELINES, "clients": MAX_TIMELINE_CLIENTS},
+        limits={"partitions": MAX_PARTITIONS, "timelines": MAX_TIMELINES, "clients": MAX_ROWS},
         shared=shared,
         runs=[
             (printable(str(run.path)), group.describe(comparison.keys), run)
@@ -106,7 +102,7 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
     ends = []
     for group, *_ in split(comparison.groups, by(method_keys)).values():
         run = (group.done or group.runs)[0]
-        end = _end_of_first_rounds(run)
+        end = end_of_first_rounds(run)
         if end:
             shown[group] = run
             ends.append(end)
@@ -118,22 +114,6 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
     until = float(np.quantile(ends, 0.75, method="higher"))
     timelines = {}
     for group, run in shown.items():
-        exchanges: list[TimedExchange] = []
-        with suppress(BadInput):
-            for seconds in retime.replay(run, exchanges):
-                # Overlapped clients may be a round apart, so the earliest decides.
-                if exchanges and exchanges[-1].start.min() >= until:
-                    break
-                if len(exchanges) >= _MAX_EXCHANGES:
-                    until = min(until, seconds)
-                    break
+        exchanges, until = first_exchanges(run, until)
         timelines[printable(group.describe(comparison.keys))] = exchanges
     return _embed(timeline_figure(timelines, until))
-
-
-def _end_of_first_rounds(run: Record) -> float:
-    """In simulated seconds; 0 if the run recorded no rounds."""
-    try:
-        return max(islice(retime.replay(run), _TIMELINE_ROUNDS), default=0)
-    except BadInput:
-        return 0
