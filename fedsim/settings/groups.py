@@ -134,7 +134,7 @@ class RateSettings:
 
     lr: float = 0.1
     """The peak local rate (0.001 under --optimizer adamw, and 0.02 under muon; lower for pretrained
-    models and regression)."""
+    models)."""
     schedule: str = "cosine"
     """constant, cosine, or pairs of epoch and factor such as: 150 0.1 250 0.1."""
     min_lr: float | None = None

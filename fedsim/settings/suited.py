@@ -14,9 +14,10 @@ _RATES = {
     "pretrained": {"adamw": 5e-5, "sgd": 1e-3, "muon": 1e-3},
     "lstm": {"adamw": 3e-3},
     "transformer": {"adamw": 1e-3},
-    "regression": {"sgd": 0.03},
+    "regression": {"sgd": 0.1},
 }
 _CLIP = 1.0
+"""For all of those. Without it, a squared error diverges at the usual rate where features are correlated."""
 
 
 def for_data(settings: RunSettings, dataset: Dataset) -> RunSettings:

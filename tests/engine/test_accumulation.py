@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import pytest
 from rig import Rig, images
 
@@ -52,3 +53,21 @@ def test_clients_of_unequal_size_take_the_same_steps(tmp_path, engine, wave, set
 def test_batch_norm_is_refused(tmp_path):
     with pytest.raises(BadInput, match="--micro-batch would not equal the whole batch"):
         run_preflight(Rig(tmp_path, model="cnn", micro_batch=2, device="cpu").experiment, Share())
+
+
+def test_parts_weigh_as_much_as_they_have_tokens(tmp_path):
+    random = np.random.default_rng(0)
+    x = random.integers(7, size=(17, 6))
+    # From no target at all in a sample to six.
+    y = np.where(np.arange(6) < random.integers(7, size=(17, 1)), np.roll(x, -1, 1), -100)
+    np.savez(
+        tmp_path / "text.npz",
+        x_train=x,
+        y_train=y,
+        x_test=x,
+        y_test=y,
+        client=np.repeat([0, 1, 2], [9, 6, 2]),
+    )
+    data = {"dataset": str(tmp_path / "text.npz"), "partition": "natural", "task": "language"}
+    whole, parts = both(tmp_path, data, model_layers=1, model_width=8, optimizer="sgd", clip_grad=0)
+    whole.assert_close(parts.train(Tuned, 3), whole.train(Plain, 1), 1e-4)

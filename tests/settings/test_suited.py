@@ -29,7 +29,7 @@ def settle(tmp_path):
     ("name", "flags", "expected"),
     [
         ("table.npz", {}, ("mlp", "sgd", 0.1, None)),
-        ("prices.npz", {}, ("mlp", "sgd", 0.03, 1)),
+        ("prices.npz", {}, ("mlp", "sgd", 0.1, 1)),
         ("prices.npz", {"algo": "fedavgm"}, ("mlp", "sgd", 0.02, 1)),
         ("input.txt", {}, ("gpt", "adamw", 1e-3, 1)),
         ("input.txt", {"model": "lstm"}, ("lstm", "adamw", 3e-3, 1)),
