@@ -61,7 +61,9 @@ def groups(weights):
     return [{"params": [each for each in weights if each.ndim >= 2]}, {"params": vectors, "weight_decay": 0}]
 
 
-def test_adamw_with_its_betas_and_no_decay_on_vectors():
+@pytest.mark.parametrize("long_row", [50_000, 1], ids=["short rows", "fused"])
+def test_adamw_with_its_betas_and_no_decay_on_vectors(monkeypatch, long_row):
+    monkeypatch.setattr("fedsim.engine.optimizer._LONG_ROW", long_row)
     settings = {"momentum": 0.8, "adam_beta2": 0.95, "weight_decay": 0.3, "decay_vectors": False}
 
     def adamw(model, rate):
