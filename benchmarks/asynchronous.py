@@ -72,7 +72,6 @@ def appfl_command(args: argparse.Namespace, bf16: bool, folder: str, seed: int) 
         tau=None,
         keep_momentum=False,
         normalize=True,
-        augment=WORKLOAD["augment"],
         seed=seed,
         **{key: WORKLOAD[key] for key in copied},
     ).save()

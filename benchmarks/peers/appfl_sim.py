@@ -77,7 +77,7 @@ def train(job: Job, concurrency: int, rounds_per_row: int) -> None:
     lean = {"optimize_memory": False}
     weights = {"staleness_fn": "polynomial", "staleness_fn_kwargs": {"a": 0.5}}
     # APPFL divides by the number of clients, and not by the buffer.
-    step = {"K": job.cohort, "alpha": job.clients / job.cohort, "gradient_based": True}
+    step = {"K": job.cohort, "alpha": job.clients / job.cohort}
     configs = lean | {
         "num_clients": job.clients,
         "num_global_epochs": job.rounds * job.cohort,
@@ -87,7 +87,11 @@ def train(job: Job, concurrency: int, rounds_per_row: int) -> None:
         "scheduler": "AsyncScheduler",
         "scheduler_kwargs": lean,
     }
-    server = Server(OmegaConf.create({"client_configs": {}, "server_configs": configs}))
+    server = Server(
+        OmegaConf.create(
+            {"client_configs": {"train_configs": {"send_gradient": True}}, "server_configs": configs}
+        )
+    )
     agents = [Agent(index, data, objective, device) for index in range(job.clients)]
     speeds = stream(job.seed, "speeds").lognormal(0, 1, job.clients)
     profiles = {index: ClientProfile(speed, bandwidth=10_000) for index, speed in enumerate(speeds)}

@@ -23,7 +23,7 @@ STRAGGLERS |= {"availability_period": 1.0, "network": LINK, "server_bandwidth": 
 @pytest.fixture
 def given(tmp_path):
     data = write_data(tmp_path / "data.npz", SIZES)
-    return BASE | {"dataset": data, "model": bare, "engine": "tuned", "tau": 3, "rounds": 9, "workers": 1}
+    return BASE | {"dataset": data, "model": bare, "engine": "plain", "tau": 3, "rounds": 9, "workers": 1}
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def buffered(algo, **flags):
     ids=lambda flags: flags["algo"],
 )
 def test_each_rule_equals_its_event_loop(timed, run, tmp_path, flags):
-    settings = timed | {"concurrency": 4} | ASYNCHRONOUS.get(flags["algo"], {}) | flags
+    settings = timed | {"concurrency": 4, "engine": "tuned"} | ASYNCHRONOUS.get(flags["algo"], {}) | flags
     loop = EventLoop(settings, tmp_path)
     found = run(settings)
     assert_same(model(found), loop.run())
@@ -166,7 +166,7 @@ def test_a_resume_is_exact_without_deterministic(given, run):
 
 
 def test_fedasync_trains_in_waves(given, run):
-    found = run(given, algo="fedasync", rounds=24)
+    found = run(given, algo="fedasync", rounds=24, engine="tuned")
     assert found.info["steps"]["taken"] == 3 * 24 / len(SIZES)
 
 
@@ -178,6 +178,7 @@ class OwnWeight(FedBuff):
 
 
 def test_hooks_know_the_staleness(timed, run):
+    timed |= {"engine": "tuned"}
     assert_same(model(run(timed, algo=OwnWeight, buffer=2)), model(run(timed, algo="fedbuff", buffer=2)))
 
 
@@ -192,6 +193,7 @@ class Scaled(FedAvg):
 
 
 def test_a_hook_that_cannot_take_a_row_for_each_client_gets_one_server(timed, run):
+    timed |= {"engine": "tuned"}
     alone, together = (run(timed, algo=Scaled, buffer=2, by_rows=by_rows) for by_rows in (False, True))
     assert_same(model(alone), model(together))
     assert together.info["steps"]["taken"] < alone.info["steps"]["taken"]
