@@ -6,11 +6,21 @@ from functools import cache
 from fedsim.algorithm import Algorithm, order_fields
 from fedsim.errors import require
 from fedsim.orders.asynchronous import Asynchronous, Buffered, Mixing
+from fedsim.orders.gossip import Gossip
+from fedsim.orders.hierarchical import Hierarchical
 from fedsim.orders.order import Order
+from fedsim.orders.streaming import Streaming
 from fedsim.util.fields import flag
 from fedsim.util.names import choose
 
-NAMED: dict[str, type[Order]] = {"buffered": Buffered, "asynchronous": Asynchronous, "mixing": Mixing}
+NAMED: dict[str, type[Order]] = {
+    "buffered": Buffered,
+    "asynchronous": Asynchronous,
+    "mixing": Mixing,
+    "gossip": Gossip,
+    "hierarchical": Hierarchical,
+    "streaming": Streaming,
+}
 
 
 def with_order(algorithm: type[Algorithm], name: str | None) -> type[Algorithm]:

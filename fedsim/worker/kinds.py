@@ -1,12 +1,21 @@
 """Which kind of worker plays each family of orders."""
 
 from fedsim.experiment.plan import Plan
-from fedsim.orders import Asynchronous, Order
+from fedsim.orders import Asynchronous, Gossip, Hierarchical, Order, Streaming
 from fedsim.worker.asynchronous import AsynchronousWorker
 from fedsim.worker.first_come import FirstComeWorker
+from fedsim.worker.gossip import GossipWorker
+from fedsim.worker.hierarchical import HierarchicalWorker
 from fedsim.worker.rounds import RoundWorker
+from fedsim.worker.streaming import StreamingWorker
 
-WORKERS: dict[type, type[RoundWorker]] = {Order: RoundWorker, Asynchronous: AsynchronousWorker}
+WORKERS: dict[type, type[RoundWorker]] = {
+    Order: RoundWorker,
+    Asynchronous: AsynchronousWorker,
+    Gossip: GossipWorker,
+    Hierarchical: HierarchicalWorker,
+    Streaming: StreamingWorker,
+}
 
 
 def worker_for(order: Order, plan: Plan) -> type[RoundWorker]:
