@@ -86,7 +86,8 @@ def is_right(model: dict[str, torch.Tensor], patients: pd.DataFrame) -> pd.Serie
 
 
 def spread(values: list[float]) -> str:
-    return f"{100 * np.mean(values):.1f} ± {100 * pd.Series(values).std():.1f}"
+    mean = f"{100 * np.mean(values):.1f}"
+    return f"{mean} ± {100 * np.std(values, ddof=1):.1f}" if len(values) > 1 else mean
 
 
 def main() -> None:

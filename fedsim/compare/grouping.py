@@ -9,7 +9,7 @@ from fedsim.compare.identity import SAMPLES, SEEDS, VERSIONS, Settings, identify
 from fedsim.compare.records import Record
 from fedsim.util.names import choose
 
-DATA = ("dataset", SAMPLES)
+DATA = ("dataset", "label", SAMPLES)
 """Groups that differ in these were scored on different data, and never share an axis."""
 SCENARIO = (*DATA, "model", "partition", "clients", "cohort", "network", "faulty", "dp_epsilon")
 """The settings that describe the problem and not the method. They lead the table and make the best panels."""

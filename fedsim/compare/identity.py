@@ -27,7 +27,7 @@ VERSIONS = {
 }
 """Digests that are added where one name has meant several things, each with the setting of that name."""
 
-_SUBSET = ("train_samples", "test_samples", "val_fraction")
+_SUBSET = ("train_samples", "test_samples", "val_fraction", "label", "ignore_columns")
 _UNKNOWN = "unknown"
 _DIGEST_LENGTH = 8
 # `file.py:name` or `module:name`, with the arguments of a `functools.partial` if it was one.

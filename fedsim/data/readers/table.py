@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.pieces import Lazy, Rows
+from fedsim.data.pieces import Lazy, Rows, take
 from fedsim.data.readers import table_inputs, table_labels
 from fedsim.data.readers.arrays import Arrays, Samples, naming, note
 from fedsim.data.readers.table_files import Table, from_frame, open_table
@@ -57,20 +57,15 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
     owners = table_labels.read_clients(tables, first.header[client[0]]) if client else None
     count = sum(map(len, tables))
     if len(tables) > 1:
-        rows = (np.arange(len(first)), np.arange(len(first), count))
+        train = np.arange(len(first))
+        test = np.arange(len(first), count)
     else:
-        rows = test_rows_of(np.zeros(count, np.int64) if targets is None else targets, owners)
+        train, test = test_rows_of(np.zeros(count, np.int64) if targets is None else targets, owners)
 
-    def split(inputs: Rows) -> list[Samples]:
-        return [
-            Samples(
-                Lazy(each, inputs.__getitem__),
-                None if targets is None else targets[each],
-                # A test file need not name its clients.
-                None if owners is None or each[-1] >= len(owners) else owners[each],
-            )
-            for each in rows
-        ]
+    def samples(inputs: Rows, chosen: np.ndarray) -> Samples:
+        # A test file need not name its clients.
+        clients = None if owners is None or chosen[-1] >= len(owners) else owners[chosen]
+        return Samples(take(inputs, chosen), None if targets is None else targets[chosen], clients)
 
     names = [first.header[index] for index in labels]
     # The checks that all sources share know the labels only as y_train and y_test.
@@ -79,12 +74,14 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         name = first.header[text[0]]
         texts = np.concatenate([table.text(table.find(name), trim=False).to_numpy() for table in tables])
         with naming(source):
-            arrays = tidy_texts(*split(texts), replace(settings, task=settings.task or task))
+            arrays = tidy_texts(
+                samples(texts, train), samples(texts, test), replace(settings, task=settings.task or task)
+            )
         described: dict[str, Any] = {"text_column": name}
     else:
-        inputs, numbers, described = _inputs(columns[len(labels) :], rows[0], first.source)
+        inputs, numbers, described = _inputs(columns[len(labels) :], train, first.source)
         with naming(source):
-            arrays = tidy(*split(inputs), task=task, numbers=numbers)
+            arrays = tidy(samples(inputs, train), samples(inputs, test), task=task, numbers=numbers)
     return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
 
 

@@ -65,8 +65,8 @@ class Column:
 
     def share_of_numbers(self) -> float:
         """Among the cells that are no gaps."""
-        numbers = np.count_nonzero(~np.isnan(self.values))
-        return numbers / max(1, numbers + np.count_nonzero(self.is_text))
+        numbers = int(np.count_nonzero(~np.isnan(self.values)))
+        return numbers / max(1, numbers + int(self.is_text.sum()))
 
     def require_finite(self) -> None:
         self.refuse(np.abs(self.values) > np.finfo(np.float32).max, "write a finite number, below 1e38")
