@@ -24,6 +24,7 @@ _PURPOSES = {
     "loss": "has a loss of its own",
     "correct": "corrects each step's gradient",
     "lockstep": "averages gradients in lockstep",
+    "trains": "holds some layers still",
     "personal": "keeps layers on its clients",
     "personal_layers": "keeps layers on its clients",
     "local_model": "scores each client with a model of its own",

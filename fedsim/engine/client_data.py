@@ -47,6 +47,7 @@ class ClientData:
         columns = {
             "samples": sizes,
             "steps": plan.steps[clients],
+            "extra_steps": plan.extra_steps[clients],
             "steps_per_epoch": -(-sizes // plan.batch[clients]),
         }
         return columns[name][:, None]

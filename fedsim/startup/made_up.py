@@ -105,7 +105,7 @@ class MadeUpData(_Sizes):
             targets = self._source.samples.fields["y"][0]
             require_classes(targets.ndim, targets.is_floating_point())
             return ones * torch.arange(1, self._source.classes + 1, device=layout.device)
-        numbers = {"samples": 2 * REAL, "steps": 2, "steps_per_epoch": 2, "step": 1}
+        numbers = {"samples": 2 * REAL, "steps": 2, "extra_steps": 1, "steps_per_epoch": 2, "step": 1}
         return ones * numbers[name]
 
     def full_loss(self, x: Tensor | None, statistics: Tensor | None) -> Tensor:

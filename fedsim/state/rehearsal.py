@@ -160,6 +160,8 @@ class _Rehearsal:
                 self._hooks.loss(clients, clients.batch.real.shape[1])
             self._logs += clients.local.logged
         clients.x = x
+        if "trains" in self._hooks.defined:
+            self._hooks.trains(self._turn_to("correct"))
         self._hooks.correct(self._turn_to("correct"))
         self._logs += clients.local.logged
         for name in self._logs:
