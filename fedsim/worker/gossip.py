@@ -43,6 +43,11 @@ class GossipWorker(RoundWorker):
         length = self._messages.layout.length
         return Neighbours(self._mixings, self._clients.worker_of, reducer.group, length, reducer.like)
 
+    @cached_property
+    def _mixed(self) -> list[str]:
+        """The keys of what `update` writes. Clients keep those after it, and all else when they send."""
+        return ["weights", *self._store.schema.own_server]
+
     def play(self, *arguments: Any) -> None:
         super().play(*arguments)
         require(not self._is_traded, f"{type(self.order).__name__}.play must end with `worker.update()`")
@@ -63,8 +68,7 @@ class GossipWorker(RoundWorker):
         message = self._messages.send(self._server.hooks, clients, clients.received["x"])
         self._neighbours.post(wave.ids, message, self._messages.layout)
         self._clients.metrics.check_finite(wave.views.tensors["weights"])
-        # `update` is about to replace the weights.
-        self._store.keep(wave, [key for key in self._store.schema.kept_after_round if key != "weights"])
+        self._store.keep(wave, [key for key in self._store.schema.kept_after_round if key not in self._mixed])
 
     def start_mean(self) -> None:
         self._neighbours.trade(self.round_index)
@@ -78,11 +82,11 @@ class GossipWorker(RoundWorker):
             for wave in self._clients.waves(self._cohort):
                 self._control.heartbeat.beat()
                 self._average(wave)
-                self._store.keep(wave, ["weights"])
+                self._store.keep(wave, self._mixed)
         else:
             for wave in self.waves():
                 self._update_own_servers(wave)
-                self.keep(wave)
+                self._store.keep(wave, self._mixed)
 
     def _average(self, wave: Wave) -> None:
         x = wave.views.clients.x
