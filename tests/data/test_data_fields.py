@@ -277,6 +277,14 @@ def test_hugging_face_tables_and_lists_of_classes(tmp_path, datasets):
     )
 
 
+def test_a_stray_word_among_numbers_is_no_class(tmp_path, datasets):
+    (tmp_path / "set").mkdir()
+    rows = [f'{{"text": "a", "label": {label}}}\n' for label in [0, 1] * 5 + ['"n/a"']]
+    (tmp_path / "set/train.jsonl").write_text("".join(rows))
+    with pytest.raises(BadInput, match=r"label mixes values|cannot load it"):
+        load(tmp_path, f"hf:{tmp_path / 'set'}")
+
+
 @pytest.mark.filterwarnings("ignore:The Pandas builder")
 def test_a_hugging_face_script_is_not_run(tmp_path, datasets):
     (tmp_path / "own").mkdir()

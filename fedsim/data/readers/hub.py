@@ -72,7 +72,8 @@ def _load(name: str) -> Any:
     except (BadInput, MemoryError):
         raise
     except Exception as error:  # the hub, its client and each file format have errors of their own
-        raise BadInput(f"cannot load it: {str(error.__cause__ or error).strip()[:400]}") from error
+        reason = str(error.__cause__ or error).strip() or "a file is empty or damaged"
+        raise BadInput(f"cannot load it: {reason[:400]}") from error
 
 
 def _is_labelled(split: Any, train: Any, settings: DataSettings) -> bool:
@@ -172,6 +173,10 @@ def _targets(data: Any, label: str) -> np.ndarray:
 
 
 def _values(data: Any, name: str) -> np.ndarray:
+    require(
+        type(data.features[name]).__name__ != "Json",
+        f"{name} mixes values of several kinds, such as numbers and text; mend or drop those rows",
+    )
     return columns.without_objects(f"the values of {name}", _column(data, name))
 
 
