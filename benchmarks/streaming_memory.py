@@ -1,6 +1,6 @@
 """Train on data of up to ten times a memory cap, and print how much memory each run took. For Linux.
 
-    python benchmarks/streaming_memory.py --cap-mb 1000 --folder /on/a/disk
+    python benchmarks/streaming_memory.py --cap-mb 1100 --folder /on/a/disk
 
 The cap is a limit on the private memory of each process (RLIMIT_DATA), so a process that held the data would
 fail. The folder needs room for twice the largest data set: the files, and the run's prepared copy.
@@ -73,9 +73,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--cap-mb", type=int, default=1000, help="the limit for each process")
+    parser.add_argument("--cap-mb", type=int, default=1100, help="torch alone reserves about 800")
     parser.add_argument("--times", type=float, nargs="+", default=[0.1, 1, 10], help="data sizes, in caps")
-    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--epochs", type=float, default=0.2)
     parser.add_argument("--folder", help="where the data is written for a while (default: $TMPDIR)")
     arguments = parser.parse_args()
     print(
