@@ -1,4 +1,4 @@
-"""Get all that we want to know from half an hour on a GPU, as one short report. The method is in README.md.
+"""Get all that we want to know from under an hour on a GPU, as one short report. The method is in README.md.
 
 It runs from a checkout, with fedsim installed or not, and needs no network.
 """
@@ -124,7 +124,7 @@ class Part:
     run: Callable[[Attempt], Result]
 
 
-# The first four, the next two and the last two each fit in ten minutes, even if every part hangs.
+# The first four, the next two, the two after them and the last three each fit in ten minutes, even if every part hangs.
 PARTS = {
     "convolutions": Part("Ways of batching convolutions", 200, partial(run_module, "convolutions")),
     "doctor": Part("fedsim doctor", 110, run_doctor),
@@ -134,6 +134,9 @@ PARTS = {
     "resnet": Part("resnet beside the peers", 220, partial(run_beside_peers, "resnet")),
     "silo": Part("silo beside the peers", 320, partial(run_beside_peers, "silo")),
     "device": Part("device beside the peers", 240, partial(run_beside_peers, "device")),
+    "gpt": Part("gpt beside the peers", 180, partial(run_beside_peers, "gpt")),
+    "lora": Part("lora beside the peers", 240, partial(run_beside_peers, "lora")),
+    "lstm": Part("lstm beside the peers", 160, partial(run_beside_peers, "lstm")),
 }
 
 

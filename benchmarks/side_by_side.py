@@ -25,9 +25,15 @@ LENGTHS: dict[str, dict[str, Values]] = {
     "resnet": {"cpu": {"rounds": 2}, "cuda": {"rounds": 40}},
     "silo": {"cpu": {"rounds": 2, "local_epochs": 2}, "cuda": {"rounds": 3}},
     "device": {"cpu": {"rounds": 3}, "cuda": {"rounds": 20}},
+    "gpt": {"cpu": {"rounds": 3}, "cuda": {"rounds": 30}},
+    "lora": {"cpu": {"rounds": 3}, "cuda": {"rounds": 30}},
+    "lstm": {"cpu": {"rounds": 4}, "cuda": {"rounds": 30}},
 }
+TEXT = ("gpt", "lora", "lstm")
+"""These workloads have their configs beside this script, and their data is made up."""
+READING = ("context", "label", "text_column", "tokenizer", "train_samples")
 NEEDS = {"fedsim": set(), "torch": set(), "pfl": {"pfl"}, "flower": {"flwr", "ray"}}
-OVERRIDES = ("model", "clients", "cohort", "rounds", "local_epochs", "batch_size")
+OVERRIDES = ("model", "clients", "cohort", "rounds", "tau", "local_epochs", "batch_size")
 PRECISIONS = ["auto", "fp32"]
 WORKERS_PER_GPU = 5
 
@@ -55,6 +61,7 @@ def parse() -> argparse.Namespace:
     add("--peer-python", default=sys.executable, help="the interpreter that has the peers (default: this)")
     add("--peer-workers", type=count, help=f"for pfl and Flower (default: 1 a core, {WORKERS_PER_GPU} a GPU)")
     add("--rounds", type=count, help="at least 2 (default: by workload and device)")
+    add("--tau", type=count, help="for the workloads that count local work in steps")
     add("--local-epochs", type=count, help="for the workloads that count local work in epochs")
     for name, kind in (("--model", str), ("--clients", count), ("--cohort", count), ("--batch-size", count)):
         add(name, type=kind, help="for a quick trial; it changes the workload")
@@ -66,7 +73,8 @@ def parse() -> argparse.Namespace:
 def inspect(args: argparse.Namespace) -> Values:
     """The machine as the peers' interpreter sees it."""
     require(shutil.which(args.peer_python), f"--peer-python {args.peer_python} is not a program")
-    command = [args.peer_python, "-m", "peers.probe", args.device, args.dataset]
+    images = "" if set(args.workloads) <= set(TEXT) else args.dataset
+    command = [args.peer_python, "-m", "peers.probe", args.device, images]
     done = subprocess.run(command, env=environment(args.device), stdout=subprocess.PIPE, text=True)
     require(not done.returncode, f"{args.peer_python} must be able to import fedsim and load {args.dataset}")
     machine = json.loads(done.stdout.splitlines()[-1])
@@ -86,20 +94,38 @@ def environment(device: str) -> dict[str, str]:
     return env | {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
 
 
-def settings_of(workload: str, args: argparse.Namespace, machine: Values) -> Values:
-    values = read_config(workload) | LENGTHS[workload][machine["device"]]
+def config_of(workload: str) -> str:
+    return str(HERE / "configs" / f"{workload}.toml") if workload in TEXT else workload
+
+
+def data_of(workload: str, args: argparse.Namespace, scratch: str) -> Values:
+    """The flags that name the workload's data, and its model if that is made up too."""
+    if workload not in TEXT:
+        return {"dataset": args.dataset}
+    command = [args.peer_python, "-m", "peers.generate", workload, scratch]
+    done = subprocess.run(command, env=environment("cpu"), stdout=subprocess.PIPE, text=True)
+    require(not done.returncode, f"{args.peer_python} could not make the data for {workload}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def settings_of(workload: str, args: argparse.Namespace, machine: Values, data: Values) -> Values:
+    values = read_config(config_of(workload)) | LENGTHS[workload][machine["device"]] | data
     values |= {key: getattr(args, key) for key in OVERRIDES if key in values and getattr(args, key)}
     return {"cohort": values["clients"], "normalize": True} | values
 
 
 def obstacle(contender: str, workload: str, args: argparse.Namespace, machine: Values) -> str | None:
     """Why this contender sits this workload out."""
-    values = settings_of(workload, args, machine)
+    values = settings_of(workload, args, machine, {})
+    if workload == "lora" and "peft" not in machine["versions"]:
+        return "transformers and peft are not installed"
+    if workload in TEXT and contender == "flower":
+        return "it has no script for text"
     if not NEEDS[contender] <= machine["versions"].keys():
         return "not installed; install the bench extra, or give --peer-python"
     if NEEDS[contender] and not machine["unshare"]:
         return f"it is kept off the network, and `{' '.join(offline.UNSHARE)}` does not work here"
-    if contender == "torch" and values["cohort"] < values["clients"]:
+    if contender == "torch" and workload not in TEXT and values["cohort"] < values["clients"]:
         return f"it would take {values['clients']:,} processes, most of them idle"
     if NEEDS[contender] and (workload, machine["device"]) == ("resnet", "cpu") and not args.contenders:
         return "slow on a CPU; name it in --contenders to run it"
@@ -108,7 +134,7 @@ def obstacle(contender: str, workload: str, args: argparse.Namespace, machine: V
 
 def fedsim_command(workload: str, values: Values, flags: Values) -> list[str]:
     flags = {key: values[key] for key in OVERRIDES if key in values} | flags
-    flags |= {"config": workload, "eval_every": 1, "test_samples": 100}
+    flags |= {"config": config_of(workload), "eval_every": 1, "test_samples": 8 if workload in TEXT else 100}
     words = [word for key, value in flags.items() for word in ("--" + key.replace("_", "-"), str(value))]
     return [sys.executable, "-m", "fedsim", "run", "--quiet", *words]
 
@@ -120,6 +146,9 @@ def peer_command(
     # A round lasts as long as its busiest worker; workers that would not shorten it are left out.
     workers = math.ceil(values["cohort"] / math.ceil(values["cohort"] / most))
     copied = "model clients cohort rounds batch_size lr momentum nesterov weight_decay augment normalize"
+    copied += " optimizer beta2 decay_vectors clip_grad lora lora_targets"
+    reading = {key: values[key] for key in READING if key in values}
+    script = "loop" if peer == "torch" and reading else peer
     Job(
         folder=flags["out"],
         dataset=flags["dataset"],
@@ -128,23 +157,23 @@ def peer_command(
         bf16=flags["precision"] == "auto",
         gpus=machine["gpus"],
         cores=machine["cores"],
-        workers=values["clients"] if peer == "torch" else workers,
+        workers=values["clients"] if script == "torch" else workers,
         tau=values.get("tau"),
         local_epochs=values.get("local_epochs"),
         keep_momentum=values["algo"] == "localsgd",
-        **{key: values[key] for key in copied.split()},
+        reading=reading,
+        **{key: values[key] for key in copied.split() if key in values},
     ).save()
     isolation = [*offline.UNSHARE, args.peer_python, "-m", "peers.offline"] if machine["unshare"] else []
-    return [*isolation, str(shutil.which(args.peer_python)), "-m", f"peers.{peer}_sim", flags["out"]]
+    return [*isolation, str(shutil.which(args.peer_python)), "-m", f"peers.{script}_sim", flags["out"]]
 
 
-def time_one(run: report.Run, args: argparse.Namespace, machine: Values) -> report.Run:
+def time_one(run: report.Run, values: Values, args: argparse.Namespace, machine: Values) -> report.Run:
     workload, contender = run["workload"], run["contender"]
-    values = settings_of(workload, args, machine)
     log = args.out / "{workload}-{contender}-{precision}-{repeat}.log".format(**run)
     # Not under --out: Ray's sockets go here, and their paths must be short.
     with tempfile.TemporaryDirectory(prefix="") as folder:
-        flags = {"device": machine["device"], "dataset": args.dataset, "precision": run["precision"]}
+        flags = {"device": machine["device"], "dataset": values["dataset"], "precision": run["precision"]}
         flags |= {"seed": run["repeat"], "out": folder}
         if contender == "fedsim":
             command = fedsim_command(workload, values, flags)
@@ -169,7 +198,7 @@ def entrants(workload: str, args: argparse.Namespace, machine: Values) -> list[d
     return found
 
 
-def main() -> int:
+def main(scratch: str) -> int:
     args = parse()
     require(args.rounds != 1, "--rounds must be at least 2, because the first is left out")
     args.out = args.out or Path("runs", time.strftime("side-by-side-%Y%m%d-%H%M%S"))
@@ -177,15 +206,16 @@ def main() -> int:
     require(not path.exists(), f"{path} exists; choose another --out")
     machine = inspect(args)
     plan = {workload: entrants(workload, args, machine) for workload in args.workloads}
-    require(any(plan.values()), "there is nothing to run; choose other --contenders")
+    plan = {workload: field for workload, field in plan.items() if field}
+    require(plan, "there is nothing to run; choose other --contenders")
     args.out.mkdir(parents=True, exist_ok=True)
-    settings = {workload: settings_of(workload, args, machine) for workload in plan}
+    settings = {name: settings_of(name, args, machine, data_of(name, args, scratch)) for name in plan}
     runs: list[report.Run] = []
     for repeat in range(args.repeats):
         for field in plan.values():
             # Every other repeat runs backwards, so that a drift in the machine's speed favours nobody.
             for entrant in reversed(field) if repeat % 2 else field:
-                run = time_one(entrant | {"repeat": repeat}, args, machine)
+                run = time_one(entrant | {"repeat": repeat}, settings[entrant["workload"]], args, machine)
                 runs.append(run)
                 results = {"options": vars(args), "machine": machine, "workloads": settings, "runs": runs}
                 path.write_text(json.dumps(results, indent=1, default=str))
@@ -193,19 +223,19 @@ def main() -> int:
                 print(f"{repeat + 1}/{args.repeats}", *entrant.values(), outcome, file=sys.stderr)
 
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    print(f"\n{args.dataset} on", "{device} ({hardware}, {cores} cores);".format(**machine), versions)
+    print("\nOn {device} ({hardware}, {cores} cores);".format(**machine), versions)
     for workload, values in settings.items():
-        if plan[workload]:
-            length = ", ".join(f"{key.replace('_', ' ')} {values[key]}" for key in OVERRIDES if key in values)
-            print(f"\n{workload}: {length}\n")
-            print(report.table([run for run in runs if run["workload"] == workload]))
+        length = ", ".join(f"{key.replace('_', ' ')} {values[key]}" for key in OVERRIDES if key in values)
+        print(f"\n{workload} on {'made-up text' if workload in TEXT else args.dataset}: {length}\n")
+        print(report.table([run for run in runs if run["workload"] == workload]))
     print(f"\nMedians (lowest–highest) of {args.repeats}. Every run is in {path}.")
     return int(any("error" in run for run in runs))
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        with tempfile.TemporaryDirectory() as folder:
+            sys.exit(main(folder))
     except BadInput as error:
         print(error, file=sys.stderr)
         sys.exit(2)

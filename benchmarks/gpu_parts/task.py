@@ -15,6 +15,9 @@ REHEARSAL_CUTS = {
     "device": {"clients": 16, "cohort": 2, "batch_size": 4},
     "default": {"clients": 2, "tau": 4, "batch_size": 2},
     "resnet": {"clients": 1, "batch_size": 2, "model": "cnn"},
+    "gpt": {"clients": 2, "tau": 4, "batch_size": 2},
+    "lora": {"clients": 2, "tau": 4, "batch_size": 2},
+    "lstm": {"clients": 500, "cohort": 2},
 }
 """Settings that make each workload tiny."""
 

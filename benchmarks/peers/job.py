@@ -3,8 +3,9 @@
 import csv
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,20 @@ class Job:
     batch_size: int
     lr: float
     momentum: float
-    nesterov: bool
     weight_decay: float
     keep_momentum: bool
-    augment: bool
     normalize: bool
     seed: int
+    nesterov: bool = False
+    augment: bool = False
+    optimizer: str = "sgd"
+    beta2: float = 0.999
+    decay_vectors: bool = True
+    clip_grad: float | None = None
+    lora: int | None = None
+    lora_targets: str = ""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """fedsim's flags for reading a text workload's data. Empty for images."""
 
     @property
     def threads(self) -> int:

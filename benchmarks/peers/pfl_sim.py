@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from peers.job import Job, Log
 from peers.launch import launch
-from peers.work import Batch, Data, Objective, cohort, enter, sgd
+from peers.work import AnyData, Objective, cohort, enter, local_optimizer
 
 
 def join(job: Job) -> None:
@@ -28,7 +28,7 @@ def join(job: Job) -> None:
         import pfl.model.pytorch  # noqa: F401
 
 
-def train(job: Job, data: Data, rank: int) -> None:
+def train(job: Job, data: AnyData, rank: int) -> None:
     device = enter(job, int(os.environ["LOCAL_RANK"]))
     join(job)
     from pfl.aggregate.simulate import SimulatedBackend
@@ -47,9 +47,9 @@ def train(job: Job, data: Data, rank: int) -> None:
     class User(Dataset):
         def __init__(self, index: int) -> None:
             self.client = data.client(index, device)
-            super().__init__((self.client.images, self.client.labels), user_id=str(index))
+            super().__init__((self.client.labels,), user_id=str(index))
 
-        def iter(self, batch_size: int | None) -> Iterator[Batch]:
+        def iter(self, batch_size: int | None) -> Iterator[tuple[torch.Tensor, ...]]:
             return iter(self.client)
 
     class Unevaluated(FederatedAveraging):
@@ -66,7 +66,8 @@ def train(job: Job, data: Data, rank: int) -> None:
 
     np.random.seed(job.seed)
     module = Module(job, data.model(device))
-    model = PyTorchModel(module, partial(sgd, job), torch.optim.SGD(module.parameters(), lr=1.0))
+    central = torch.optim.SGD([weight for weight in module.parameters() if weight.requires_grad], lr=1.0)
+    model = PyTorchModel(module, partial(local_optimizer, job), central)
     # Every worker draws the whole cohort and keeps its own part.
     order = (client for round_ in range(job.rounds) for client in cohort(job, round_))
     users = FederatedDataset(User, partial(next, order))
@@ -76,7 +77,12 @@ def train(job: Job, data: Data, rank: int) -> None:
         SimulatedBackend(users, None),
         model,
         # One pass over a `User` is a whole round's local work.
-        NNTrainHyperParams(local_batch_size=job.batch_size, local_num_epochs=1, local_learning_rate=job.lr),
+        NNTrainHyperParams(
+            local_batch_size=job.batch_size,
+            local_num_epochs=1,
+            local_learning_rate=job.lr,
+            local_max_grad_norm=job.clip_grad,
+        ),
         callbacks=[Report()],
         send_metrics_to_platform=False,
     )

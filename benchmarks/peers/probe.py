@@ -14,10 +14,11 @@ from fedsim.startup.choice.engine_choice import has_bf16
 
 
 def probe(device: str, dataset: str) -> dict[str, object]:
-    with tempfile.TemporaryDirectory() as scratch:
-        prepare(DataSettings(dataset=dataset), Path(scratch))
+    if dataset:
+        with tempfile.TemporaryDirectory() as scratch:
+            prepare(DataSettings(dataset=dataset), Path(scratch))
     gpus = torch.cuda.device_count() if device != "cpu" else 0
-    names = ("torch", "numpy", "pfl", "flwr", "ray")
+    names = ("torch", "numpy", "pfl", "flwr", "ray", "transformers", "peft")
     return {
         "gpus": gpus,
         "hardware": torch.cuda.get_device_name() if gpus else torch.backends.cpu.get_cpu_capability(),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from fedsim.data.settings import DataSettings
 from fedsim.models import catalog
 from fedsim.util.seeding import stream
 from peers.job import Job, Log
+from peers.text import TextData
 
 Batch = tuple[Tensor, Tensor]
 
@@ -41,6 +43,9 @@ class Data:
         classes = int(self.labels.max()) + 1
         model = catalog.build(self.job.model, self.inputs.shape[1:], classes, self.job.seed)
         return model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+
+
+AnyData = Data | TextData
 
 
 class Client(torch.utils.data.IterableDataset):
@@ -103,9 +108,9 @@ class Objective(nn.Module):
         self.losses: list[Tensor] = []
         self.sizes: list[int] = []
 
-    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, inputs: Tensor, labels: Tensor, *mask: Tensor) -> Tensor:
         with torch.autocast(self.job.device, torch.bfloat16, enabled=self.job.bf16):
-            loss = nn.functional.cross_entropy(self.model(inputs), labels)
+            loss = nn.functional.cross_entropy(self.model(inputs, *mask).flatten(0, -2), labels.flatten())
         self.losses.append(loss.detach())
         self.sizes.append(len(labels))
         return loss
@@ -130,6 +135,18 @@ def sgd(job: Job, parameters: Iterable[Tensor], lr: float) -> torch.optim.SGD:
     return torch.optim.SGD(
         parameters, lr, job.momentum, weight_decay=job.weight_decay, nesterov=job.nesterov, fused=True
     )
+
+
+def local_optimizer(job: Job, parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
+    trained = [weight for weight in parameters if weight.requires_grad]
+    if job.optimizer == "sgd":
+        return sgd(job, trained, lr)
+    groups: list[dict[str, Any]] = [{"params": trained}]
+    if not job.decay_vectors:
+        vectors = [weight for weight in trained if weight.ndim < 2]
+        matrices = [weight for weight in trained if weight.ndim >= 2]
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr, (job.momentum, job.beta2), weight_decay=job.weight_decay, fused=True)
 
 
 def cohort(job: Job, round_: int) -> list[int]:
