@@ -1,4 +1,4 @@
-"""Get all that we want to know from under an hour on a GPU, as one short report. The method is in README.md.
+"""Get all that we want to know from half an hour on a GPU, as one short report. The method is in README.md.
 
 It runs from a checkout, with fedsim installed or not, and needs no network.
 """
@@ -124,7 +124,7 @@ class Part:
     run: Callable[[Attempt], Result]
 
 
-# The first four, the next two, the two after them and the last three each fit in ten minutes, even if every part hangs.
+# In goes of four, two, two and three, each go fits in ten minutes, even if every part hangs.
 PARTS = {
     "convolutions": Part("Ways of batching convolutions", 200, partial(run_module, "convolutions")),
     "doctor": Part("fedsim doctor", 110, run_doctor),
