@@ -146,7 +146,7 @@ def peer_command(
     # A round lasts as long as its busiest worker; workers that would not shorten it are left out.
     workers = math.ceil(values["cohort"] / math.ceil(values["cohort"] / most))
     copied = "model clients cohort rounds batch_size lr momentum nesterov weight_decay augment normalize"
-    copied += " optimizer beta2 decay_vectors clip_grad lora lora_targets"
+    copied += " optimizer adam_beta2 decay_vectors clip_grad lora lora_targets"
     reading = {key: values[key] for key in READING if key in values}
     script = "loop" if peer == "torch" and reading else peer
     Job(

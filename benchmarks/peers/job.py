@@ -33,7 +33,7 @@ class Job:
     nesterov: bool = False
     augment: bool = False
     optimizer: str = "sgd"
-    beta2: float = 0.999
+    adam_beta2: float = 0.999
     decay_vectors: bool = True
     clip_grad: float | None = None
     lora: int | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.engine.facts import ModelFacts
-from fedsim.engine.stacked import filler, libraries, low_rank, rules  # noqa: F401  (it registers the rules)
+from fedsim.engine.stacked import filler, libraries, low_rank, padding, rules  # noqa: F401  (it registers the rules)
 from fedsim.engine.stacked.kernels import Factors, product
 from fedsim.engine.stacked.staging import Staging
 from fedsim.engine.stacked.tensor import Counter, Stacked, is_same_view, shares_memory
@@ -73,7 +73,7 @@ class Engine(ABC):
         """
         forward = self.layout.forward
         clients = batch.clients
-        fields = {name: self._inputs(values) for name, values in batch.fields.items()}
+        fields = self._fields(batch)
 
         def rows_of_all(value: Any) -> Tensor:
             rows = self._rows(value)
@@ -140,6 +140,9 @@ class Engine(ABC):
         if batch.real is not None:
             scores.masked_fill_(~batch.real[:, None], 0)
         return Outcome(scores.sum(2), untouched, map_tensors(Tensor.detach, output))
+
+    def _fields(self, batch: Batch) -> dict[str, Any]:
+        return {name: self._inputs(values) for name, values in batch.fields.items()}
 
     def _bind_all(self, views: Views) -> None:
         for kind, slots in self.layout.slots.items():
@@ -281,6 +284,8 @@ class Tuned(Engine):
     """The same model code on `Stacked` values."""
 
     name: ClassVar[str] = "tuned"
+    skips_padding: bool = False
+    """For padded texts on a CPU, and a model that is seen not to depend on the padding."""
 
     def ignores_filler(self, facts: ModelFacts, width: int) -> bool:
         return facts.ignores_filler or (facts.mixes_only_in_batch_norm and width >= filler.NARROWEST)
@@ -288,6 +293,9 @@ class Tuned(Engine):
     def forward(self, batch: Batch) -> Any:
         with libraries.masks_unread():
             return super().forward(batch)
+
+    def _fields(self, batch: Batch) -> dict[str, Any]:
+        return padding.stacked_without_padding(batch.fields) if self.skips_padding else super()._fields(batch)
 
     @cached_property
     def _staging(self) -> Staging:

@@ -226,10 +226,3 @@ def test_clients_share_one_product_with_a_weight_that_they_share(
         )
     assert products.shapes == [in_product]
     torch.testing.assert_close(found.rows, torch.stack([function(own, weight) for own in input]))
-
-
-def test_a_frozen_weight_is_cast_again_only_when_it_has_changed():
-    weight = nn.Parameter(torch.ones(2, 2), requires_grad=False)
-    assert tokens.frozen_in(weight, torch.bfloat16) is tokens.frozen_in(weight, torch.bfloat16)
-    weight.mul_(2)
-    assert tokens.frozen_in(weight, torch.bfloat16).sum() == 8

@@ -14,8 +14,13 @@ _NAMES = """sub mul div pow neg abs square sqrt rsqrt exp log sin cos tanh sigmo
     eq ne lt le gt ge logical_not masked_fill where""".split()  # noqa: SIM905
 """Each is both a function of torch and a method."""
 _OPERATORS = "radd sub rsub mul rmul truediv rtruediv pow neg and or invert eq ne lt le gt ge".split()  # noqa: SIM905
-_ACTIVATIONS = (F.gelu, F.silu, F.mish, F.elu, F.leaky_relu, F.softplus)
-_CASTS = (Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.long, Tensor.int, Tensor.bool)
+FUNCTIONS = (
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in _NAMES),
+    *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
+    *(F.gelu, F.silu, F.mish, F.elu, F.leaky_relu, F.softplus),
+)
+SUMS = (Tensor.__add__, Tensor.add, torch.add)
+CASTS = (Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.long, Tensor.int, Tensor.bool)
 
 
 def _pointwise(function: Rule, *args: Any, **kwargs: Any) -> Stacked | None:
@@ -82,14 +87,10 @@ def _is_floating_point(input: Stacked) -> bool:
     return input.raw.is_floating_point()
 
 
-for _function in (
-    *(getattr(owner, name) for owner in (torch, Tensor) for name in _NAMES),
-    *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
-    *_ACTIVATIONS,
-):
+for _function in FUNCTIONS:
     rule(_function)(partial(_pointwise, _function))
-for _function in _CASTS:
+for _function in CASTS:
     rule(_function)(partial(_cast, _function))
-rule(Tensor.__add__, Tensor.add, torch.add)(partial(_add, False))
+rule(*SUMS)(partial(_add, False))
 rule(Tensor.__iadd__, Tensor.add_)(partial(_add, True))
 rule(torch.relu_, Tensor.relu_)(partial(_relu, inplace=True))

@@ -48,9 +48,9 @@ def _dense(input: Stacked, weight: Operand, bias: Operand | None, transposed: bo
         matrices = rows_of(weight, clients).to(product_dtype(weight))
         offsets = None if bias is None else rows_of(bias, clients).to(matrices.dtype)
         return Stacked(tokens.dense(inputs, matrices.mT if transposed else matrices, offsets))
-    matrix = tokens.frozen_in(matrix, product_dtype(matrix))
+    matrix = matrix.to(product_dtype(matrix))
     offset = None if bias is None else shared(bias)
-    offset = None if offset is None else tokens.frozen_in(offset, matrix.dtype)
+    offset = None if offset is None else offset.to(matrix.dtype)
     output = tokens.shared_dense(inputs, matrix.T if transposed else matrix, offset)
     if bias is not None and offset is None:
         output = output + aligned(bias, input.ndim).to(output.dtype)

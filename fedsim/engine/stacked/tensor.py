@@ -111,6 +111,11 @@ class Stacked:
         self._writes[0] = self._seen
         return self
 
+    @property
+    def was_written(self) -> bool:
+        """Whether it has been changed in place, by itself or through a view."""
+        return self._writes[0] > 0
+
     def current(self) -> "Stacked":
         """This tensor, unless it has missed a change that was made through another view."""
         if self._seen != self._writes[0]:

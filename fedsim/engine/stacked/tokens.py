@@ -3,8 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import Tensor
 
 _ONEDNN_IS_FASTER = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -12,17 +11,6 @@ _ONEDNN_IS_FASTER = (
 """Torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it."""
 _LARGE_PRODUCT = 2**21
 """In multiplications. A smaller one does not repay oneDNN's cost for a call."""
-_casts: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
-
-
-def frozen_in(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A weight in the dtype of its product. A frozen parameter is cast once, and not in every step."""
-    if weight.dtype == dtype or not isinstance(weight, nn.Parameter) or weight.requires_grad:
-        return weight.to(dtype)
-    state = weight.data_ptr(), weight._version, dtype
-    if weight not in _casts or _casts[weight][0] != state:
-        _casts[weight] = state, weight.to(dtype)
-    return _casts[weight][1]
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from fedsim.engine.checks import engines, precision
+from fedsim.engine.checks import engines, padding, precision
 from fedsim.engine.checks.reference import Reference, StepShape
 from fedsim.engine.engines import Engine, Plain, Tuned
 from fedsim.engine.facts import ModelFacts
@@ -54,6 +54,10 @@ class Checks:
     def why_not_stacked(self, kind: type[Tuned]) -> str | None:
         check = partial(engines.why_not_tuned, self._reference, self._batches, kind)
         return self._verdicts.why_not([kind.__name__, self._batches], check)
+
+    def why_not_skip_padding(self, engine: Tuned) -> str | None:
+        check = partial(padding.why_not_skipped, engine, self._reference.samples(padding.SAMPLES))
+        return self._verdicts.why_not(["padding"], check)
 
     def why_not_side_by_side(self, engine: SideBySide) -> str | None:
         check = partial(engines.why_not_side_by_side, engine, self._reference, self._batches)

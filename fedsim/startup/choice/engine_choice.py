@@ -9,6 +9,7 @@ import torch
 from fedsim.engine.checks.precision import has_bf16, why_blurred
 from fedsim.engine.engines import Engine, Tuned
 from fedsim.engine.facts import ModelFacts
+from fedsim.engine.stacked.padding import MASK
 from fedsim.errors import require
 from fedsim.exchange.collectives import Group
 from fedsim.experiment.experiment import Experiment
@@ -74,11 +75,21 @@ class _Choice:
             return None
         reason = anyones(self._group, self._checks.why_not_stacked(Tuned))
         if reason is None:
-            return Tuned(self._problem.layout, bf16=False)
+            engine = Tuned(self._problem.layout, bf16=False)
+            return replace(engine, skips_padding=self._may_skip_padding(engine))
         if wanted == "tuned":
             _require_tuned(reason)
         self._note(f"The plain engine runs this model, not the tuned one: {reason}")
         return None
+
+    def _may_skip_padding(self, engine: Tuned) -> bool:
+        experiment = self._experiment
+        # A graph needs fixed shapes, and an algorithm's loss may read any token's features.
+        if engine.layout.device.type != "cpu" or experiment.settings.algorithm.overrides("loss"):
+            return False
+        if MASK not in experiment.dataset.train.fields():
+            return False
+        return anyones(self._group, self._checks.why_not_skip_padding(engine)) is None
 
     def _plain(self) -> Engine:
         engine = self._checks.plain()

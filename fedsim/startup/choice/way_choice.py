@@ -42,7 +42,8 @@ class Choice:
         uses_numba = self.way == "grouped" and cpu.serves(self.engine.layout.empty(0)["weights"])
         slots = self.engine.layout.slots["weights"]
         low_rank = [slots[number].names[0] for number in self.low_rank_slots]
-        return {"way": self.way, "numba": uses_numba, "low_rank": low_rank}
+        skips_padding = isinstance(self.engine, Tuned) and self.engine.skips_padding
+        return {"way": self.way, "numba": uses_numba, "low_rank": low_rank, "skips_padding": skips_padding}
 
     def identity(self, workers: int) -> dict[str, Any]:
         """For checkpoints. `choose_way` gets it back on a resume."""
