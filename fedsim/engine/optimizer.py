@@ -1,8 +1,11 @@
 """SGD and AdamW as torch defines them, and Muon, on a row for each client and with a rate for each."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from fedsim.engine.muon import Muon
@@ -104,6 +107,9 @@ class RowOptimizer:
         beta1 = _BETA1_BESIDE_MUON if self._muon else self.settings.momentum
         beta2 = self.settings.beta2
         steps = state["optimizer/steps"]
+        if self._decays is not None and x.is_cpu and _fusing_pays(x):
+            self._fused_adamw(x, grad, state, span, lr, beta1)
+            return
         first = state["optimizer/first"][:, span].lerp_(grad, 1 - beta1)
         second = state["optimizer/second"][:, span].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
         if self._decays is None:
@@ -112,6 +118,37 @@ class RowOptimizer:
             x.addcmul_(torch.mul(x, self._decays[span], out=grad), lr, value=-self.settings.weight_decay)
         torch.sqrt(second, out=grad).mul_((1 - beta2**steps).rsqrt().to(x.dtype)).add_(_EPS)
         x.addcmul_(torch.div(first, grad, out=grad), (lr / (1 - beta1**steps)).to(x.dtype), value=-1)
+
+    def _fused_adamw(
+        self, x: Tensor, grad: Tensor, state: Rows, span: slice, lr: Tensor, beta1: float
+    ) -> None:
+        """Two passes over each row of a CPU: one to decay the matrices, and torch's kernel for the rest."""
+        for client in range(len(x)):
+            rate = float(lr[client])
+            x[client].addcmul_(x[client], self._decay_shares[span], value=-rate * self.settings.weight_decay)
+            adamw(
+                [x[client]],
+                [grad[client]],
+                [state["optimizer/first"][client, span]],
+                [state["optimizer/second"][client, span]],
+                [],
+                # It counts this step itself.
+                [state["optimizer/steps"][client, 0].float() - 1],
+                lr=rate,
+                beta1=beta1,
+                beta2=self.settings.beta2,
+                weight_decay=0.0,
+                eps=_EPS,
+                amsgrad=False,
+                maximize=False,
+                fused=True,
+            )
+
+    @cached_property
+    def _decay_shares(self) -> Tensor:
+        """`_decays` as numbers, which a CPU would otherwise make of them in every step."""
+        assert self._decays is not None
+        return self._decays.float()
 
 
 def _in_matrices(layout: Layout) -> Tensor:

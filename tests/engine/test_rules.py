@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fedsim.adapter.repeatable import NoDropout
-from fedsim.engine.stacked import attention, rules, tensor, tokens  # noqa: F401  (it registers the rules)
+from fedsim.engine.stacked import attention, recurrent, rules, tensor, tokens  # noqa: F401  (it registers the rules)
 from fedsim.engine.stacked.tensor import Stacked
 from fedsim.util.tensors import tree_leaves
 
@@ -183,6 +183,12 @@ def test_a_module_equals_pytorch(name, frozen):
 
     with NoDropout():
         assert_serves(function, [X, *shapes.values()], clients=2, tolerance=1e-8)
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if "LSTM" in name])
+def test_a_wide_lstm_equals_pytorch(monkeypatch, name):
+    monkeypatch.setattr(recurrent, "_WIDE", 0)
+    test_a_module_equals_pytorch(name, frozen=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.engine.stacked import kernels
+from fedsim.engine.stacked import kernels, tokens
 from fedsim.engine.stacked.tensor import Operand, Stacked, aligned, clients_of, product_dtype, rows_of, rule
 
 _MOST_KEYS = 512
@@ -33,28 +33,29 @@ def _scaled_dot_product_attention(
     if enable_gqa:
         heads = query.shape[-3]
         parts[1:] = [part.repeat_interleave(heads // part.shape[-3], -3) for part in parts[1:]]
-    queries, keys, values = parts
+    leading = [max(sizes) for sizes in zip(*(part.shape[:-2] for part in parts), strict=True)]
+    queries, keys, values = (part.expand(*leading, -1, -1) for part in parts)
     mask = None if attn_mask is None else aligned(attn_mask, ndim)
-    if keys.shape[-2] > _MOST_KEYS:
-        return Stacked(_fused(parts, mask, dropout_p, is_causal, scale))
-    weights = _weights(queries, keys, mask, is_causal, scale)
-    return Stacked(_dropped(weights, dropout_p) @ values)
+    if keys.shape[-2] > _MOST_KEYS and ndim > 2:
+        return Stacked(_fused(queries, keys, values, mask, dropout_p, is_causal, scale))
+    scores = tokens.dense(queries.flatten(0, -3), keys.flatten(0, -3), None).unflatten(0, leading)
+    # A CPU's softmax is several times slower in bf16 unless the keys fill whole vectors.
+    if scores.is_cpu and dtype == torch.bfloat16:
+        scores = scores.float()
+    weights = _weights(scores, mask, is_causal, queries.shape[-1] ** -0.5 if scale is None else scale)
+    if dropout_p:
+        weights = kernels.dropout(weights, dropout_p)
+    return Stacked(weights.to(dtype) @ values)
 
 
-def _weights(
-    queries: Tensor, keys: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> Tensor:
+def _weights(scores: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
     """[..., query, key] how much each query attends to each key."""
-    scale = queries.shape[-1] ** -0.5 if scale is None else scale
-    # Left to itself, the product would make a transposing copy of the keys, which is slow.
-    scores = queries @ keys.contiguous().mT
-    if mask is None and not is_causal:
-        return _softmax(scores * scale)
-    bias = _additive(mask, scores) if mask is not None else None
+    bias = None if mask is None else _additive(mask, scores)
     if is_causal:
         future = scores.new_full(scores.shape[-2:], -math.inf).triu_(1)
         bias = future if bias is None else bias + future
-    assert bias is not None
+    if bias is None:
+        return _softmax(scores * scale)
     # A query that may see no key gets zeros, as in torch, where the softmax would give NaN.
     blind = None if mask is None else bias.detach().amax(-1, keepdim=True).isneginf()
     if blind is None or (blind.is_cpu and not blind.any()):
@@ -69,25 +70,29 @@ def _softmax(scores: Tensor) -> Tensor:
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
     """A mask to add to the scores, from one that may instead say which of them count."""
+    # A mask of padding is often one row, expanded over the queries.
+    if mask.ndim > 1 and mask.stride(-2) == 0 and not mask.requires_grad:
+        mask = mask[..., :1, :]
     if mask.dtype != torch.bool:
         return mask.to(like.dtype)
     return like.new_full(mask.shape, -math.inf).masked_fill_(mask, 0)
 
 
-def _dropped(weights: Tensor, p: float) -> Tensor:
-    return kernels.token_dropout(weights, p) if p else weights
-
-
 def _fused(
-    parts: list[Tensor], mask: Tensor | None, p: float, is_causal: bool, scale: float | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
 ) -> Tensor:
     """The fused kernels want [batch, head, token, feature], so clients join the batch."""
-    leading = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
-    queries, keys, values = (part.expand(*leading, -1, -1).flatten(0, 1) for part in parts)
-    if mask is not None and mask.ndim >= len(leading) + 1:
-        mask = mask.expand(*leading[:2], *mask.shape[-len(leading) :]).flatten(0, 1)
-    output = F.scaled_dot_product_attention(queries, keys, values, mask, p, is_causal, scale=scale)
-    return output.unflatten(0, leading[:2])
+    if mask is not None and mask.ndim >= queries.ndim - 1:
+        mask = mask.expand(*queries.shape[:2], *mask.shape[2 - queries.ndim :]).flatten(0, 1)
+    query, key, value = (part.flatten(0, 1) for part in (queries, keys, values))
+    output = F.scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale=scale)
+    return output.unflatten(0, queries.shape[:2])
 
 
 @rule(F.multi_head_attention_forward)

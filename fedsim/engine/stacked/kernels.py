@@ -72,6 +72,23 @@ class Contiguous(torch.autograd.Function):
         return grad.new_empty_strided(grad.shape, ctx.strides).copy_(grad)
 
 
+class Unbind(torch.autograd.Function):
+    """Its gradient is gathered in the original's memory order, which saves attention's input a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, dim: int) -> tuple[Tensor, ...]:
+        ctx.layout = values.shape, torch.empty_like(values).stride()
+        ctx.dim = dim
+        return values.unbind(dim)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        whole = grads[0].new_empty_strided(*ctx.layout)
+        for part, grad in zip(whole.unbind(ctx.dim), grads, strict=True):
+            part.copy_(grad)
+        return whole, None
+
+
 def dropout(values: Tensor, p: float) -> Tensor:
     """`F.dropout`, whose random numbers are slow on a CPU."""
     return cpu.drop_out(values, p) if cpu.serves(values) and 0 < p < 1 else F.dropout(values, p)

@@ -55,7 +55,9 @@ class _Places:
         return packed.view(self.shape[0], 1, self.length, -1)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        rows = _Gather.apply(packed.flatten(0, 2), (self._targets, self._padding), (self._sources, self._spare))
+        rows = _Gather.apply(
+            packed.flatten(0, 2), (self._targets, self._padding), (self._sources, self._spare)
+        )
         return rows.view(*self.shape, -1)
 
 
@@ -152,7 +154,11 @@ def _layer(function: Rule, usual: Rule, input: Any, *args: Any, **kwargs: Any) -
 
 def _pointwise(function: Rule, usual: Rule, *args: Any, **kwargs: Any) -> Any:
     packed = next(filter(_is_packed, args), None)
-    if packed is None or kwargs.get("inplace") or any(isinstance(value, Operand) for value in kwargs.values()):
+    if (
+        packed is None
+        or kwargs.get("inplace")
+        or any(isinstance(value, Operand) for value in kwargs.values())
+    ):
         return usual(*args, **kwargs)
     places = packed.places
     shapes = [value.shape for value in args if isinstance(value, Operand)]

@@ -11,6 +11,9 @@ from fedsim.engine.stacked import kernels, tokens
 from fedsim.engine.stacked.lstm import through_time
 from fedsim.engine.stacked.tensor import Operand, Stacked, clients_of, product_dtype, rows_of, rule
 
+_WIDE = 128
+"""From this size of the state, a CPU gains nothing from taking its clients' time steps together."""
+
 
 class _Weights(NamedTuple):
     """Of one layer in one direction, each with a row for each client."""
@@ -28,6 +31,8 @@ Layer = Callable[[Tensor, States, _Weights], tuple[Tensor, States]]
 
 
 def _lstm_layer(inputs: Tensor, states: States, weights: _Weights) -> tuple[Tensor, States]:
+    if inputs.is_cpu and (len(inputs) == 1 or weights.hidden.shape[2] >= _WIDE):
+        return _lstm_in_turn(inputs, states, weights)
     dtype = product_dtype(inputs)
     bias = None
     if weights.input_bias is not None and weights.hidden_bias is not None:
@@ -35,6 +40,21 @@ def _lstm_layer(inputs: Tensor, states: States, weights: _Weights) -> tuple[Tens
     gates = tokens.dense(inputs.to(dtype), weights.input.to(dtype), bias)
     outputs, cell = through_time(gates, states[0].to(dtype), states[1], weights.hidden.to(dtype))
     return outputs, [outputs[:, -1], cell]
+
+
+def _lstm_in_turn(inputs: Tensor, states: States, weights: _Weights) -> tuple[Tensor, States]:
+    """Torch's fused kernel for each client, which keeps that client's weight in the cache."""
+    has_biases = weights.input_bias is not None
+    results = []
+    operands = inputs, *states, *(weight for weight in weights if weight is not None)
+    # The backward pass of `unbind` would copy even a lone client's gradient.
+    each = [[rows.squeeze(0)] if len(rows) == 1 else rows.unbind() for rows in operands]
+    for input, hidden, cell, *own in zip(*each, strict=True):
+        results.append(
+            torch.lstm(input, (hidden[None], cell[None]), own, has_biases, 1, 0.0, True, False, False)
+        )
+    outputs, hiddens, cells = zip(*results, strict=True)
+    return torch.stack(outputs), [torch.cat(hiddens), torch.cat(cells)]
 
 
 def _gru_layer(inputs: Tensor, states: States, weights: _Weights) -> tuple[Tensor, States]:

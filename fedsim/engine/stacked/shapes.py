@@ -21,7 +21,7 @@ from fedsim.engine.stacked.tensor import (
     shares_memory,
 )
 
-_AXIS_FIRST = "unsqueeze squeeze unflatten select narrow unbind softmax log_softmax sum mean cumsum".split()  # noqa: SIM905
+_AXIS_FIRST = "unsqueeze squeeze unflatten select narrow softmax log_softmax sum mean cumsum".split()  # noqa: SIM905
 """Functions and methods whose first argument after the tensor is `dim`."""
 _AXIS_SECOND = ("split", "chunk")
 _BASIC_INDICES = (int, slice, NoneType, EllipsisType)
@@ -108,6 +108,12 @@ def _permute(input: Stacked, *args: Any, **kwargs: Any) -> Stacked | None:
 def _expand(input: Stacked, *args: Any, **kwargs: Any) -> Stacked | None:
     sizes = _sizes(args, kwargs)
     return None if sizes is None else input.view_of(aligned(input, len(sizes)).expand(-1, *sizes))
+
+
+@rule(torch.unbind, Tensor.unbind)
+def _unbind(input: Stacked, dim: int = 0) -> tuple[Stacked, ...]:
+    unbind = kernels.Unbind.apply if input.is_cpu else torch.unbind
+    return tuple(map(input.view_of, unbind(input.rows, _shifted(dim, input.ndim))))
 
 
 @rule(Tensor.is_contiguous)
