@@ -146,7 +146,9 @@ def local_optimizer(job: Job, parameters: Iterable[Tensor], lr: float) -> torch.
         vectors = [weight for weight in trained if weight.ndim < 2]
         matrices = [weight for weight in trained if weight.ndim >= 2]
         groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr, (job.momentum, job.adam_beta2), weight_decay=job.weight_decay, fused=True)
+    return torch.optim.AdamW(
+        groups, lr, (job.momentum, job.adam_beta2), weight_decay=job.weight_decay, fused=True
+    )
 
 
 def cohort(job: Job, round_: int) -> list[int]:

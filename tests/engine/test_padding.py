@@ -17,7 +17,7 @@ CONTEXT = 12
 
 
 def texts(folder):
-    """Two clients. Some batches of four are four tokens long, and so could be mistaken for their transpose."""
+    """Two clients. Some batches of four are four tokens long, and so have their transpose's shape."""
     random = np.random.default_rng(0)
     lengths = np.r_[random.integers(1, 5, size=20), random.integers(1, CONTEXT + 1, size=17)]
     rows = [
@@ -81,7 +81,7 @@ def assert_same_steps(rig):
 @pytest.mark.parametrize("middle", [mean_of_real, tokens_first, changes_in_place, without_gradient])
 def test_a_model_that_masks_its_padding_takes_the_same_steps_without_it(tmp_path, monkeypatch, middle):
     monkeypatch.setattr(padding, "_GRAIN", 4)
-    rig = Chosen(tmp_path, lambda shape, classes: Net(middle), texts(tmp_path))
+    rig = Chosen(tmp_path, lambda shape, classes: Net(middle), texts(tmp_path), lr=0.01)
     assert rig.engine.skips_padding
     assert_same_steps(rig)
 

@@ -19,7 +19,7 @@ _LIMITS = Limits(values=1e-4, gradient=1e-3, turned_gradient=1e-3, whole_gradien
 
 
 def why_not_skipped(engine: Tuned, samples: Fields) -> str | None:
-    """None if padding may be skipped. Each step of the trial has a short text and a longer one, both padded."""
+    """None if padding may be skipped. Each trial step has a short text and a longer one, both padded."""
     mask = samples.get(MASK)
     if mask is None or mask.ndim != 2 or mask.shape != samples["x"].shape:
         return "the samples are no padded texts"

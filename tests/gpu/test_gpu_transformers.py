@@ -1,0 +1,58 @@
+"""Steps of transformers and LSTMs are replayed as CUDA graphs on the tuned engine."""
+
+import numpy as np
+import pytest
+import torch
+from running import weights
+
+import fedsim
+
+pytestmark = pytest.mark.gpu
+SHORT = {"algo": "fedavg", "clients": 2, "rounds": 2, "tau": 3, "batch_size": 4, "workers": 1, "quiet": True}
+
+
+def running_text(folder):
+    (folder / "text.txt").write_text("".join(np.random.default_rng(0).choice(list("abcde "), 600)))
+    return {"dataset": str(folder / "text.txt"), "context": 6}
+
+
+def sentences(folder):
+    random = np.random.default_rng(0)
+    rows = [f"{' '.join(random.choice(list('abcde'), 1 + row % 6))},{row % 2}" for row in range(40)]
+    (folder / "texts.csv").write_text("\n".join(["text,kind", *rows]))
+    return {"dataset": str(folder / "texts.csv"), "text_column": "text", "label": "kind"}
+
+
+def run_on_gpu(folder, **settings):
+    found = fedsim.run(out=folder / "cuda", device="cuda", **SHORT | settings)
+    assert (found.info["engine"], found.info["way"]) == ("tuned", "grouped")
+    assert found.info["steps"]["replayed"] > 0
+    return weights(found.path)
+
+
+@pytest.mark.parametrize("model", ["gpt", "lstm"])
+def test_a_language_model_trains_as_on_a_cpu(tmp_path, model):
+    settings = running_text(tmp_path) | {"model": model, "model_width": 8, "model_layers": 2}
+    settings |= {"optimizer": "sgd", "lr": 0.1, "precision": "fp32"}
+    expected = fedsim.run(out=tmp_path / "cpu", device="cpu", engine="plain", **SHORT | settings)
+    torch.testing.assert_close(run_on_gpu(tmp_path, **settings), weights(expected.path), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("model", "dropout"), [("gpt", 0.1), ("lstm", None)])
+def test_steps_in_bf16_are_replayed(tmp_path, model, dropout):
+    settings = {"model": model, "model_width": 8, "model_dropout": dropout, "precision": "bf16"}
+    found = run_on_gpu(tmp_path, **running_text(tmp_path) | settings)
+    assert all(weight.isfinite().all() for weight in found.values())
+
+
+@pytest.mark.parametrize(("name", "data"), [("distilbert", sentences), ("gpt2", running_text)])
+def test_a_hugging_face_models_steps_under_lora_are_replayed(tmp_path, name, data):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("peft")
+    size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
+    config = transformers.AutoConfig.for_model(name, **size)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / name)
+    tokenizer = "words" if data is sentences else "characters"
+    settings = {"model": f"hf:{tmp_path / name}", "tokenizer": tokenizer, "lora": 2, "precision": "bf16"}
+    found = run_on_gpu(tmp_path, **data(tmp_path) | settings)
+    assert all(weight.any() for key, weight in found.items() if "lora_B" in key)
