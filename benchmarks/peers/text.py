@@ -57,6 +57,7 @@ class Adapted(nn.Module):
                 num_labels=classes,
                 dtype=torch.bfloat16 if job.bf16 else torch.float32,
                 local_files_only=True,
+                use_kernels=False,
             )
             adapter: dict[str, Any] = {"r": job.lora, "lora_alpha": job.lora, "task_type": "SEQ_CLS"}
             config = peft.LoraConfig(target_modules=job.lora_targets.split(), **adapter)

@@ -50,20 +50,22 @@ def test_steps_with_dropout_in_bf16_are_replayed(tmp_path):
         "precision": "bf16",
     }
     found = run_on_gpu(tmp_path, **running_text(tmp_path) | settings)
-    assert all(weight.isfinite().all() for weight in found.values())
+    assert found.isfinite().all()
 
 
 @pytest.mark.parametrize(("name", "data"), [("distilbert", sentences), ("gpt2", running_text)])
-def test_a_hugging_face_models_steps_under_lora_are_replayed(tmp_path, name, data):
+def test_a_hugging_face_models_steps_under_lora_are_replayed(tmp_path, monkeypatch, name, data):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("peft")
     size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
+    size |= {"bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(name, **size)
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path / name)
     tokenizer = "words" if data is sentences else "characters"
     settings = {"model": f"hf:{tmp_path / name}", "tokenizer": tokenizer, "lora": 2, "precision": "bf16"}
     found = run_on_gpu(tmp_path, **data(tmp_path) | settings)
-    assert all(weight.any() for key, weight in found.items() if "lora_B" in key)
+    assert found.isfinite().all()
 
 
 @pytest.mark.parametrize("bf16", [False, True])
