@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, head, is_norm
+from fedsim.algorithm import Algorithm, Clients, Message, Server, bounded, head, is_norm, last_layers
 from fedsim.cohort import Candidates, Inbox
 from fedsim.errors import BadInput, RunFailed
 from fedsim.tasks.task import Ratio, Task
@@ -27,6 +27,7 @@ __all__ = [
     "bounded",
     "head",
     "is_norm",
+    "last_layers",
     "run",
 ]
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, get_type_hints
 
@@ -98,6 +98,15 @@ def dense_layers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
+def last_layers(model: nn.Module, count: int) -> list[nn.Module]:
+    """The last so many `dense_layers`, with all that the model defines after the first of them."""
+    modules = list(model.modules())
+    dense = dense_layers(model) or [head(model)]
+    if count >= len(dense) and count > 1:
+        return modules
+    return modules[modules.index(dense[-count]) :] if count else []
+
+
 def head(model: nn.Module) -> nn.Module:
     """The model's last dense or convolutional layer. Without any, its last layer that has weights."""
     with_weights = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
@@ -175,6 +184,11 @@ class Clients:
         return self.local.fact("steps_per_epoch")
 
     @property
+    def extra_steps(self) -> Tensor:
+        """[n, 1] those of the round's steps that the algorithm's `extra_local_epochs` add."""
+        return self.local.fact("extra_steps")
+
+    @property
     def progress(self) -> Tensor:
         """[n, 1] the part of the round's steps that is finished: 0 in the first step, and 1 in `send`."""
         return self.step / self.steps
@@ -240,6 +254,14 @@ class Server:
     """Whatever `init` declared. An entry counts as downloaded in each round in which clients read it."""
     logged: dict[str, Tensor | float] = field(default_factory=dict, repr=False)
     """For the runtime: what `log` was given."""
+    redraw: Callable[[int], Tensor] | None = field(default=None, repr=False)
+    """For the runtime. It answers `redrawn`."""
+
+    def redrawn(self, number: int) -> Tensor:
+        """In `init`: [P] the weights of the model when it is built anew. Each `number` gives other ones."""
+        if self.redraw is None:
+            raise BadInput("server.redrawn is only for `init`, under `fedsim run`")
+        return self.redraw(number)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """In `update`: give this round's row of metrics.csv a column of this name."""
@@ -271,6 +293,13 @@ class Algorithm:
     """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
     needs_classes: ClassVar[bool] = False
     """The rule is only for a task in which each sample has one class."""
+    pools_data: ClassVar[bool] = False
+    """One trainer has all the clients' samples, and does the work of them all."""
+
+    @property
+    def extra_local_epochs(self) -> int:
+        """Passes that a round has beyond --local-epochs. With --tau, each is tau steps."""
+        return 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         """The flags of an algorithm's order become fields of its own, unless it has them already."""
@@ -304,6 +333,10 @@ class Algorithm:
         """[n, batch] what each sample adds to the local objective. A step descends on its mean."""
         return clients.batch.forward().loss
 
+    def trains(self, clients: Clients, server: Server) -> tuple[Tensor | bool, Tensor | bool]:
+        """Whether this step moves the shared layers, and the personal ones. Each is a bool, or [n, 1]."""
+        return True, True
+
     def correct(self, clients: Clients, server: Server) -> None:
         """Edit `clients.grad` at each local step, before weight decay and momentum."""
 
@@ -323,8 +356,8 @@ class Algorithm:
         """The ids of this round's cohort, at most `candidates.count`. Else they are drawn evenly."""
         return candidates.samples.new_ones(candidates.samples.shape).double().multinomial(candidates.count)
 
-    def global_model(self, server: Server) -> Tensor:
-        """[P] the weights that are scored and saved, where those are not the ones that clients get."""
+    def global_model(self, server: Server) -> Tensor | tuple[Tensor, Tensor]:
+        """[P] the weights that are scored and saved, or a pair of those and their [S] statistics."""
         return server.x
 
     def lockstep(self, server: Server) -> bool:

@@ -133,7 +133,8 @@ class Engine(ABC):
         for number, slot in enumerate(self.layout.slots["weights"]):
             factors = self._factors(weights[number])
             written = grads[number] is not None
-            if not _deliver(written, factors, views["weights"][number], into[number], descend):
+            rate = None if descend is None else self._rate_of(slot, descend)
+            if not _deliver(written, factors, views["weights"][number], into[number], rate):
                 untouched.append(slot.span)
         columns = score_columns({"loss": loss, **outputs.run(task.measure)})
         scores = torch.stack(list(columns.values()), 1)
@@ -143,6 +144,10 @@ class Engine(ABC):
 
     def _fields(self, batch: Batch) -> dict[str, Any]:
         return {name: self._inputs(values) for name, values in batch.fields.items()}
+
+    def _rate_of(self, slot: Slot, rates: Tensor) -> Tensor:
+        """A second column of rates is for the personal layers."""
+        return rates[:, :1] if slot.span.start < self.layout.shared["weights"] else rates[:, -1:]
 
     def _bind_all(self, views: Views) -> None:
         for kind, slots in self.layout.slots.items():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedsim.engine.engines import Outcome, Tuned
+from fedsim.engine.engines import Objective, Outcome, Tuned
 from fedsim.engine.stacked import patches
 from fedsim.state.layout import Layout, Views
 from fedsim.tasks.batch import Batch
@@ -15,10 +15,15 @@ class Patched(Tuned):
     """Trains with patches and batched matrix products. It evaluates as `Tuned` does."""
 
     def gradient(
-        self, views: Views, batch: Batch, into: list[Tensor], descend: Tensor | None = None
+        self,
+        views: Views,
+        batch: Batch,
+        into: list[Tensor],
+        descend: Tensor | None = None,
+        objective: Objective | None = None,
     ) -> Outcome:
         with patches.preferred():
-            return super().gradient(views, batch, into, descend)
+            return super().gradient(views, batch, into, descend, objective)
 
 
 def has_narrow_kernel(layout: Layout) -> bool:

@@ -17,11 +17,12 @@ from fedsim.engine.feed import Feed
 from fedsim.engine.graphs import Eager
 from fedsim.engine.local_work import LocalWork
 from fedsim.engine.optimizer import RowOptimizer
+from fedsim.engine.phases import Phases
 from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.experiment.batches import Draws
 from fedsim.state.hooks import Hooks
 from fedsim.state.layout import Views
-from fedsim.state.wave import Wave, WaveRows
+from fedsim.state.wave import RowViews, Wave, WaveRows
 from fedsim.util.tensors import Rows, cloned, copy_rows
 
 
@@ -64,7 +65,8 @@ class Trainer:
         self._hooks = hooks
         self.feed = feed
         self._graphs = graphs
-        self._steps_call_hooks = bool(hooks.defined & {"loss", "correct"})
+        self._steps_call_hooks = bool(hooks.defined & {"loss", "correct", "trains"})
+        self._phases = Phases(optimizer, engine.layout) if "trains" in hooks.defined else None
         edits_gradient = local.facts.edits_gradient if local else "correct" in hooks.defined
         self._plain_descent = optimizer.is_plain_descent and not edits_gradient
         self._low_rank_slots = low_rank_slots if isinstance(engine, Tuned) else ()
@@ -154,19 +156,20 @@ class Trainer:
         drawn = np.s_[segment.low : segment.high, : segment.width]
         real = table.real[drawn] if segment.has_filler else None
         batch = self.feed.batch(table.sample[drawn], table.variant[drawn], real)
-        rates = views.clients.lr
+        step = None
+        if self.local and self._steps_call_hooks:
+            step = self.local.step(rows, segment.low, segment.high, batch)
+        trains = self._hooks.trains(views.clients) if self._phases else None
+        rates = views.clients.lr if trains is None else views.clients.lr * trains
         descend = rates if update and self._plain_descent else None
         scope: AbstractContextManager[tuple[Views, list[Tensor]]] = nullcontext(
             (views.model, views.grad_views)
         )
         if low_rank:
             scope = low_rank.step(
-                views.model, views.grad_views, segment.low, table.cursor - 1, segment.width, rates
+                views.model, views.grad_views, segment.low, table.cursor - 1, segment.width, rates[:, :1]
             )
         with scope as (model, into):
-            step = None
-            if self.local and self._steps_call_hooks:
-                step = self.local.step(rows, segment.low, segment.high, batch)
             at_once = self._optimizer.settings.micro_batch
             if at_once and segment.width > at_once:
                 parts = micro_batches(batch, at_once, self._facts.smallest_batch)
@@ -178,10 +181,20 @@ class Trainer:
         # The columns of `clients.log` come after the task's.
         views.tensors["scores"][:, : outcome.scores.shape[1]].add_(outcome.scores)
         if update:
-            self._optimizer.clip(views.grad)
+            self._descend(views, outcome.untouched, trains)
+        else:
+            self._hooks.correct(views.clients)
+
+    def _descend(self, views: RowViews, untouched: list[slice], trains: Tensor | None) -> None:
+        weights = views.tensors["weights"]
+        if self._phases and trains is not None:
+            self._phases.clip(views.grad, trains)
+            self._hooks.correct(views.clients)
+            self._phases.step(weights, views.grad, views.parts, views.clients.lr, trains, untouched)
+            return
+        self._optimizer.clip(views.grad)
         self._hooks.correct(views.clients)
-        if update:
-            self._optimizer.step(views.tensors["weights"], views.grad, views.parts, rates, outcome.untouched)
+        self._optimizer.step(weights, views.grad, views.parts, views.clients.lr, untouched)
 
 
 def _written(rows: WaveRows, segment: Segment, low_rank: LowRankLayers | None) -> Rows:

@@ -1,33 +1,28 @@
 """Evaluation, shared between the workers. It works on copies, and changes no training state."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from fedsim.data.dataset import Split
-from fedsim.engine.engines import Engine
 from fedsim.engine.facts import ModelFacts
 from fedsim.engine.feed import Feed
+from fedsim.engine.local_work import LocalWork
+from fedsim.engine.passes import Passes
+from fedsim.evaluation.own_models import OwnModels
 from fedsim.evaluation.per_client import PerClient
 from fedsim.evaluation.samples import Figures, SampleTable, Scored
-from fedsim.exchange.exchange import Reducer
+from fedsim.exchange.collectives import Group
 from fedsim.experiment.experiment import Experiment
 from fedsim.process.heartbeat import Heartbeat
 from fedsim.runs.scores import Score
-from fedsim.state.store import ClientStore
 from fedsim.tasks.batch import map_tensors
 from fedsim.tasks.built_in import for_evaluation
 from fedsim.util.seeding import seed_everything, stream
 from fedsim.util.tensors import Rows, cloned
 
 _PERSONAL = {"test": "personal", "val": "personal_val"}
-
-
-class _Batch(NamedTuple):
-    samples: np.ndarray
-    client: int | None = None
-    """Whose personal layers score it; None for the global model's."""
 
 
 class Evaluator:
@@ -39,20 +34,21 @@ class Evaluator:
     def __init__(
         self,
         experiment: Experiment,
-        engine: Engine,
+        local: LocalWork,
         feed: Feed,
         facts: ModelFacts,
         batch_size: int,
-        store: ClientStore,
-        reducer: Reducer,
+        own_models: OwnModels,
+        group: Group,
         heartbeat: Heartbeat,
     ) -> None:
-        self._engine = engine
-        self._task = for_evaluation(engine.layout.forward.task)
+        self._engine = local.passes.engine
+        self._hooks = local.hooks
+        self._task = for_evaluation(self._engine.layout.forward.task)
         self._facts = facts
         self._batch_size = batch_size
-        self._store = store
-        self._group = reducer.group
+        self.own_models = own_models
+        self._group = group
         self._heartbeat = heartbeat
         self._per_client = PerClient(experiment)
         dataset = experiment.dataset
@@ -61,68 +57,100 @@ class Evaluator:
 
     def figures(self, model: Rows, worker_of: np.ndarray, last: bool) -> Figures:
         """The last round is scored in full precision, so that its figures are those of `model.pt`."""
-        has_personal = self._engine.layout.has_personal
+        goal = self._task.goal
+        has_own = self.own_models.exist or "classify" in self._hooks.defined
+        own = self._score_own(model, worker_of, last) if has_own else {}
         figures: Figures = {}
         for scope, split in self._splits.items():
-            scored = self._score(model, split, self._global_batches(split), last)
-            figures |= _columns(scope, scored.figures())
-            if has_personal:
-                scored = self._score(model, split, self._personal_batches(split, worker_of), last)
-                figures |= _columns(_PERSONAL[scope], scored.figures())
+            scored = self._score_global(model, split, last)
+            found = scored.figures()
+            figures |= _columns(scope, found)
+            # Every sample is some client's. So where all use the global model, the two scores are one.
+            figures |= _columns(_PERSONAL[scope], own[split].figures() if own else {goal: found.get(goal)})
             if scope == "test":
-                figures |= self._per_client.figures(scored, has_personal)
+                figures |= self._per_client.figures(own.get(split, scored), has_own)
         return figures
 
     def swa_figures(self, averaged: Rows | None, last: bool) -> Figures:
         """The goal on the test set. It is None until the running average has begun."""
-        test = self._splits["test"]
-        found = self._score(averaged, test, self._global_batches(test), last).figures() if averaged else {}
+        found = self._score_global(averaged, self._splits["test"], last).figures() if averaged else {}
         return _columns("swa", {self._task.goal: found.get(self._task.goal)})
 
-    def _score(self, model: Rows, split: Split, batches: list[_Batch], last: bool) -> Scored:
-        """Score this worker's batches, and return every worker's results."""
+    def _score_global(self, model: Rows, split: Split, last: bool) -> Scored:
+        batches = self._cut(_mixed(split))[self._group.rank :: self._group.size]
+        table = SampleTable(self._task, sum(map(len, batches)))
+        self._score(self._passes(last), cloned(model), split, batches, table, classifies=False)
+        return self._gathered(table, split)
+
+    def _score_own(self, model: Rows, worker_of: np.ndarray, last: bool) -> dict[Split, Scored]:
+        """Each client's samples, on the worker that has what the client keeps."""
+        samples = {split: self._samples_by_client(split, worker_of) for split in self._splits.values()}
+        tables = {
+            split: SampleTable(self._task, sum(map(len, own.values()))) for split, own in samples.items()
+        }
+        clients = np.array(sorted({client for own in samples.values() for client in own}), int)
+        passes = self._passes(last)
+        classifies = "classify" in self._hooks.defined
+        for client, rows in self._with_models(model, clients, len(worker_of), last):
+            for split, own in samples.items():
+                if client in own:
+                    self._score(passes, rows, split, self._cut(own[client]), tables[split], classifies)
+        return {split: self._gathered(table, split) for split, table in tables.items()}
+
+    def _with_models(
+        self, model: Rows, clients: np.ndarray, count: int, last: bool
+    ) -> Iterable[tuple[int, Rows]]:
+        """Clients beyond the first `count` have only test samples, and so only the global model."""
+        yield from self.own_models.each(model, clients[clients < count], last)
+        for client in clients[clients >= count].tolist():
+            yield client, cloned(model)
+
+    def _score(
+        self,
+        passes: Passes,
+        model: Rows,
+        split: Split,
+        batches: list[np.ndarray],
+        table: SampleTable,
+        classifies: bool,
+    ) -> None:
+        """With `classifies`, the algorithm's `classify` takes the place of the model's head."""
         layout = self._engine.layout
-        engine = replace(self._engine, bf16=False) if last else self._engine
-        feed = self._feeds[split]
-        rows = cloned(model)
-        views = layout.views(rows)
-        parts = layout.parts(rows)
-        global_parts = layout.parts(model)
-        kept = self._store.kept()
-        table = SampleTable(self._task, sum(len(batch.samples) for batch in batches))
+        views = layout.views(model)
         layout.set_training(False)
-        for samples, client in batches:
+        for samples in batches:
             if self._heartbeat.stop:
                 break
             self._heartbeat.beat()
-            if client is not None:
-                for key in self._store.schema.personal:
-                    parts[key].copy_(kept.get(key, {}).get(client, global_parts[key]))
             # Some models draw random numbers at test time too.
             seed_everything(int(samples[0]))
-            batch = feed.plain(np.resize(samples, max(len(samples), self._facts.smallest_batch)))
-            table.add(
-                samples, *map_tensors(lambda rows: rows[0], (engine.output(views, batch), batch.fields))
+            batch = self._feeds[split].plain(
+                np.resize(samples, max(len(samples), self._facts.smallest_batch))
             )
+            if classifies:
+                output = self._hooks.classify(passes.frozen(model, batch).features[0])[None]
+            else:
+                output = passes.engine.output(views, batch)
+            table.add(samples, *map_tensors(lambda rows: rows[0], (output, batch.fields)))
+
+    def _passes(self, last: bool) -> Passes:
+        return Passes(replace(self._engine, bf16=False) if last else self._engine)
+
+    def _gathered(self, table: SampleTable, split: Split) -> Scored:
         return table.scored(self._group.all_gather(table.on_host()), len(split))
 
-    def _global_batches(self, split: Split) -> list[_Batch]:
-        group = self._group
-        return [_Batch(samples) for samples in self._cut(_mixed(split))[group.rank :: group.size]]
-
-    def _personal_batches(self, split: Split, worker_of: np.ndarray) -> list[_Batch]:
-        """Each client's samples, on the worker that has its layers."""
+    def _samples_by_client(self, split: Split, worker_of: np.ndarray) -> dict[int, np.ndarray]:
+        """For this worker's clients."""
         owners = self._per_client.owners(split)
         order = _mixed(split)
         order = order[owners[order].argsort(kind="stable")]
         clients, starts = np.unique(owners[order], return_index=True)
-        return [
-            _Batch(samples, client)
+        return {
+            client: own
             for client, own in zip(clients.tolist(), np.split(order, starts[1:]), strict=True)
-            # A client that has only test samples has no layers, so any worker will do.
+            # A client that has only test samples keeps nothing, so any worker will do.
             if worker_of[client % len(worker_of)] == self._group.rank
-            for samples in self._cut(own)
-        ]
+        }
 
     def _cut(self, samples: np.ndarray) -> list[np.ndarray]:
         return np.array_split(samples, -(-len(samples) // self._batch_size))

@@ -53,6 +53,9 @@ def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
     sizes = np.array([len(part) for part in parts])
     plan = Plan(rounds, settings.rate, sizes, poisson=settings.stages.dp_clip is not None)
     plan = replace(plan, first_come=is_first_come(settings))
+    plan = plan.with_extra_local_epochs(settings.algorithm.extra_local_epochs)
+    if settings.algorithm.pools_data:
+        plan = plan.pooled()
     order = order_of(settings.algorithm)
     if isinstance(order, Asynchronous):
         concurrency = order.concurrency or plan.cohort_size

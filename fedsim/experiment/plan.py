@@ -1,7 +1,7 @@
 """Who trains in which round, for how many steps and at what rate. Placement plays no part in it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +28,25 @@ class Plan:
     """Under an asynchronous order, clients of several rounds train together."""
     first_come: bool = False
     """Rounds are synchronous, but the simulated clock decides who is in them."""
+    extra_local_epochs: int = 0
+    """Those of the `settings`' local epochs, or of the multiples of tau, that the algorithm has added."""
+
+    def with_extra_local_epochs(self, count: int) -> "Plan":
+        settings = self.settings
+        if settings.local_epochs:
+            settings = replace(settings, local_epochs=settings.local_epochs + count)
+        else:
+            settings = replace(settings, tau=(settings.tau or 1) * (1 + count))
+        return replace(self, settings=settings, extra_local_epochs=count)
+
+    def pooled(self) -> "Plan":
+        """One client that has all samples, and sees as many in each round as the cohort would."""
+        total = self.sizes.sum(keepdims=True)
+        steps = self.participation * self.samples.sum() / min(self.settings.batch_size, total[0])
+        one = {"clients": 1, "cohort": None, "client_dropout": 0.0, "epochs": None, "rounds": self.rounds}
+        is_whole_passes = self.settings.local_epochs and self.participation == 1
+        work = {} if is_whole_passes else {"tau": max(1, round(steps)), "local_epochs": None}
+        return Plan(replace(self.settings, **one, **work), self.rate, total)  # type: ignore[arg-type]
 
     @property
     def clients(self) -> int:
@@ -76,6 +95,12 @@ class Plan:
         if self.settings.local_epochs:
             return self.settings.local_epochs * -(-self.sizes // self.batch)
         return np.full(self.clients, self.settings.tau)
+
+    @cached_property
+    def extra_steps(self) -> np.ndarray:
+        """Those of each client's steps that the algorithm has added."""
+        passes = self.settings.local_epochs or 1 + self.extra_local_epochs
+        return self.steps * self.extra_local_epochs // passes
 
     @cached_property
     def epochs_per_round(self) -> float:

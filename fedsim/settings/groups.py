@@ -181,10 +181,14 @@ class ModelSettings:
     """Rounds between evaluations (default: about once an epoch; the last round always)."""
     swa_start: float | None = None
     """From this epoch on, also keep a running average of the global model."""
+    finetune: int | None = None
+    """After the last round, each client trains a copy for so many epochs, and is scored with that."""
+    finetune_lr: float | None = None
+    """The constant rate of --finetune (default: a tenth of --lr)."""
 
     def __post_init__(self) -> None:
-        positive(self, "eval_every")
-        at_least(self, 0, "swa_start")
+        positive(self, "eval_every", "finetune_lr")
+        at_least(self, 0, "swa_start", "finetune")
         at_most(self, _MAX_EPOCHS, "swa_start")
 
 

@@ -30,7 +30,7 @@ from fedsim.settings.groups import (
 from fedsim.settings.layers import RIVALS, merge, settle_rivals, without_no
 from fedsim.settings.sources import SHORT, SWITCHES, Values, key_of, read_config, spell_out
 from fedsim.settings.stages import StageSettings
-from fedsim.settings.timing import check_timing
+from fedsim.settings.timing import check_timing, is_first_come
 from fedsim.tasks.settings import LossSettings
 from fedsim.util import usercode
 from fedsim.util.fields import convert, flag, types_of
@@ -225,6 +225,16 @@ def check_combination(settings: RunSettings) -> None:
         require(
             not (optimizer.keep_momentum and optimizer.momentum),
             f"{name} is only right when momentum is reset each round; use --no-keep-momentum",
+        )
+    if algorithm.pools_data:
+        stages = settings.stages
+        require(
+            not (stages.compress or stages.robust or stages.faulty or stages.dp_clip or rounds.select),
+            f"{name} has no clients to choose and no messages; leave out --select and the stages",
+        )
+        require(
+            type(order) is Blocking and not settings.model.finetune and not is_first_come(settings),
+            f"{name} has no clients to wait for or to fine-tune",
         )
     if rounds.select or "select" in needs.hooks:
         _check_selection(settings, needs)

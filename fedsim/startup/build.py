@@ -1,9 +1,10 @@
 """An experiment's model and state on one device. The preflight and each worker build the same ones."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.adapter import frozen
 from fedsim.adapter.devices import Redirect, move_other_tensors
@@ -11,7 +12,7 @@ from fedsim.adapter.forward import Forward
 from fedsim.adapter.hidden_state import HiddenState
 from fedsim.adapter.last_layer import require_head_runs_last
 from fedsim.algorithm import head
-from fedsim.engine import probe
+from fedsim.engine import phases, probe
 from fedsim.engine.client_data import ClientData
 from fedsim.engine.engines import Engine
 from fedsim.engine.facts import ModelFacts
@@ -40,7 +41,7 @@ from fedsim.state.schema import ClientSchema
 from fedsim.state.server import ServerState
 from fedsim.tasks.task import Task
 from fedsim.util import usercode
-from fedsim.util.seeding import derive
+from fedsim.util.seeding import derive, reseeded
 from fedsim.util.tensors import Rows
 
 
@@ -75,13 +76,15 @@ class AlgorithmState:
     """For an algorithm that has rounds in lockstep."""
 
 
-def build_model(experiment: Experiment) -> nn.Module:
+def build_model(experiment: Experiment, seed: int | None = None) -> nn.Module:
+    """From the run's seed, or from another."""
     settings = experiment.settings
     spec = settings.model.model
+    seed = settings.rounds.seed if seed is None else seed
     samples = Samples.of(experiment.dataset, catalog.wants_tokens(spec))
     # On the CPU whatever it says, so that every worker on any device draws the same weights.
     with Redirect(torch.device("cpu")):
-        return catalog.build_for(spec, samples, settings.rounds.seed, settings.size, settings.pretrained)
+        return catalog.build_for(spec, samples, seed, settings.size, settings.pretrained)
 
 
 def build_problem(experiment: Experiment, device: torch.device, module: nn.Module | None = None) -> Problem:
@@ -149,7 +152,15 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
     torch.manual_seed(derive(seed, "start"))
     with usercode.user_errors(settings.label):
         made_up = MadeUp(layout, feed, experiment.dataset.classes) if feed else None
-        server = ServerState(layout, algorithm, clients, seed, averages_statistics, made_up)
+        server = ServerState(
+            layout,
+            algorithm,
+            clients,
+            seed,
+            averages_statistics,
+            made_up,
+            partial(_redrawn, experiment, layout),
+        )
         if made_up and ("loss" in server.hooks.defined or server.hook_facts.takes_passes):
             server.hook_facts = replace(server.hook_facts, ignores_filler=check_steps(server.hooks, made_up))
 
@@ -164,6 +175,8 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
     uplink = uplink_for("round", server.hook_facts.shapes)
     gradient_uplink = None
     optimizer_state = RowOptimizer(settings.optimizer, layout).initial_state(server.model["weights"])
+    if "trains" in server.hooks.defined:
+        optimizer_state = phases.initial_state(optimizer_state)
     if algorithm.overrides("lockstep"):
         gradient_uplink = uplink_for("lockstep", {"grad": server.hooks.server.x.shape})
         server.optimizer = {key: zeros.clone() for key, zeros in optimizer_state.items()}
@@ -182,6 +195,22 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
         received=_received(server, settings.label),
     )
     return AlgorithmState(server, schema, uplink, gradient_uplink)
+
+
+def _redrawn(experiment: Experiment, layout: Layout, number: int) -> Tensor:
+    seed = derive(experiment.settings.rounds.seed, "another model", number) % 2**32
+    with reseeded(seed):
+        drawn = build_model(experiment, seed).state_dict()
+    first = layout.read(kinds=("weights",))["weights"]
+    row = first.clone()
+    for slot in layout.slots["weights"]:
+        slot.view(row).copy_(drawn[slot.names[0]])
+    require(
+        not torch.equal(row, first),
+        "this algorithm starts from several models, and the model's function gives the same weights "
+        "each time; let it draw some of them, without setting a seed",
+    )
+    return row[0, : layout.shared["weights"]]
 
 
 def local_work(

@@ -38,7 +38,13 @@ class Hooks:
     """An algorithm and its server. It guards what each hook may change, and notes what clients read."""
 
     def __init__(
-        self, algorithm: Algorithm, x: Tensor, clients: int, seed: int = 0, dry: Dry | None = None
+        self,
+        algorithm: Algorithm,
+        x: Tensor,
+        clients: int,
+        seed: int = 0,
+        dry: Dry | None = None,
+        redraw: Callable[[int], Tensor] | None = None,
     ) -> None:
         self.algorithm = algorithm
         self.defined = Needs.of(algorithm).hooks
@@ -47,7 +53,7 @@ class Hooks:
         self.name = type(algorithm).__name__
         self._seed = seed
         self._corrects = algorithm.overrides("correct")
-        self.server = Server(x, clients)
+        self.server = Server(x, clients, redraw=redraw)
         self.reads: set[str] = set()
         """What clients have read of the server since this was cleared: `lr`, `state/c` and so on."""
         first = blank_clients(x[None].clone())
@@ -174,14 +180,33 @@ class Hooks:
         with self._read_only_server(set()) as server, self.same_draws("select"):
             return self.algorithm.select(server, candidates)
 
-    def global_model(self) -> Tensor:
+    def global_model(self, statistics_shape: torch.Size) -> tuple[Tensor, Tensor | None]:
+        """[P] weights, and [S] statistics if they are not the server's."""
         with self._read_only_server(set()) as server, self.same_draws("global_model"):
-            weights = self.algorithm.global_model(server)
+            model = self.algorithm.global_model(server)
+        x, statistics = model if isinstance(model, tuple) else (model, None)
         require(
-            isinstance(weights, Tensor) and weights.shape == self.server.x.shape,
-            f"{self.name}.global_model must return a tensor with the shape of server.x",
+            isinstance(x, Tensor)
+            and x.shape == self.server.x.shape
+            and (statistics is None or statistics.shape == statistics_shape),
+            f"{self.name}.global_model must return weights like server.x, or a pair of those and "
+            "one row of clients.statistics",
         )
-        return weights
+        return x, statistics
+
+    def trains(self, clients: Clients) -> Tensor:
+        """[n, 2] 1 or 0 for each client's shared layers and for its personal ones."""
+        with self._read_only_server(self.reads, clients) as server:
+            answer = self.algorithm.trains(clients, server)
+        require(
+            isinstance(answer, tuple)
+            and len(answer) == 2
+            and all(
+                isinstance(each, bool) or getattr(each, "shape", ()) == clients.lr.shape for each in answer
+            ),
+            f"{self.name}.trains must return a pair, each a bool or a tensor of the shape [clients, 1]",
+        )
+        return torch.cat([torch.ones_like(clients.lr) * each for each in answer], 1)
 
     def in_lockstep(self, reads: set[str] | None = None) -> bool:
         with self._read_only_server(set() if reads is None else reads) as server:

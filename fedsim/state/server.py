@@ -1,6 +1,9 @@
 """The server's tensors, and what a client receives of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from fedsim.algorithm import Algorithm
 from fedsim.state.hooks import Dry, Hooks
@@ -32,6 +35,7 @@ class ServerState:
         seed: int,
         averages_statistics: bool,
         dry: Dry | None = None,
+        redraw: Callable[[int], Tensor] | None = None,
     ) -> None:
         self.model = layout.read()
         """One row of each kind. Its personal columns keep their first values."""
@@ -51,12 +55,15 @@ class ServerState:
         self._clients = clients
         self._seed = seed
         self._dry = dry
+        self._redraw = redraw
         self.start_algorithm()
         self.hook_facts = rehearse(self.hooks)
 
     def start_algorithm(self) -> None:
         """Call the algorithm's `init` on the model as it is now."""
-        self.hooks = Hooks(self._algorithm, self.shared["weights"][0], self._clients, self._seed, self._dry)
+        self.hooks = Hooks(
+            self._algorithm, self.shared["weights"][0], self._clients, self._seed, self._dry, self._redraw
+        )
 
     def download(self, with_statistics: bool) -> Download:
         """Clients that keep their models take statistics only once, since the server's never move."""

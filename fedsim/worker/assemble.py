@@ -12,6 +12,8 @@ from fedsim.engine.streamed import StreamedFeed
 from fedsim.engine.trainer import Trainer
 from fedsim.errors import require
 from fedsim.evaluation.evaluator import Evaluator
+from fedsim.evaluation.finetune import FineTuner
+from fedsim.evaluation.own_models import OwnModels
 from fedsim.evaluation.samples import scoring_of
 from fedsim.exchange.exchange import Exchange, Reducer
 from fedsim.exchange.faults import faulty_clients
@@ -124,7 +126,11 @@ def assemble(
         federation.selector = Selector(plan, server, local.data, group)
 
     batch = evaluation_batch(facts, layout.forward.output_bytes, gpu_room(spec.preflight.placement, device))
-    evaluator = Evaluator(experiment, engine, problem.feed, facts, batch, store, reducer, control.heartbeat)
+    fine_tuner = None
+    if settings.model.finetune:
+        fine_tuner = FineTuner(experiment, engine, problem.feed, facts, choice.wave)
+    own_models = OwnModels(experiment, local, store, fine_tuner, control.heartbeat)
+    evaluator = Evaluator(experiment, local, problem.feed, facts, batch, own_models, group, control.heartbeat)
     identity = {"constants": constants} | choice.identity(group.size)
     found = choice.facts | scoring_of(problem.task).as_info()
     found |= {"weights": weights, "streamed": isinstance(problem.feed, StreamedFeed)}

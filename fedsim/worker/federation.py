@@ -105,6 +105,8 @@ class Federation:
         statistics = 0 if buffers is None else buffers.nbytes
         weights = self.server.hooks.server.x.nbytes if self.server.hook_facts.downloads_x else 0
         means = 1 if in_lockstep else self.rounds.means_started
+        if self.server.hooks.algorithm.pools_data:
+            means = 0
         usual = Round(
             number=round_index + 1,
             clients=cohort,
@@ -119,7 +121,11 @@ class Federation:
     def global_model(self) -> Rows:
         model = self.rounds.global_model(self._mean_model())
         if "global_model" in self.server.hooks.defined:
-            self.layout.parts(model)["weights"].copy_(self.server.hooks.global_model())
+            shared = {kind: rows[0, : self.layout.shared[kind]] for kind, rows in model.items()}
+            x, statistics = self.server.hooks.global_model(shared["buffers"].shape)
+            shared["weights"].copy_(x)
+            if statistics is not None:
+                shared["buffers"].copy_(statistics)
         return model
 
     def _mean_model(self) -> Rows:

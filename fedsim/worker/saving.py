@@ -75,13 +75,19 @@ class Saver:
             shares = [_share(state, worker_of == rank) if state else {} for rank in range(group.size)]
         return group.scatter(shares)
 
-    def save_models(self, layout: Layout, model: Rows, averaged: Rows | None, kept: Kept) -> None:
+    def save_models(
+        self, layout: Layout, model: Rows, averaged: Rows | None, kept: Kept, whole: dict[int, Any] | None
+    ) -> None:
+        """`whole` has the `state_dict` of each hosted client, where more than personal layers are its own."""
         files = {"model.pt": layout.state_dict(model)}
         if averaged:
             files["model_swa.pt"] = layout.state_dict(averaged)
         personal = layout.parts(model).keys() - KINDS
         own = self._gather({key: rows for key, rows in kept.items() if key in personal})
-        if own:
+        if whole is not None:
+            states = self._gather({"whole": whole}).get("whole", {})
+            files["model_personal.pt"] = {str(client): states[client] for client in sorted(states)}
+        elif own:
             files["model_personal.pt"] = {
                 str(client): layout.personal_state({key: rows[client] for key, rows in own.items()})
                 for client in sorted(next(iter(own.values())))

@@ -108,10 +108,15 @@ class Simulation:
         model, averaged = self._models()
         if self._owes_row():
             self._evaluate(model, averaged)
-        self._control.stop_if_asked()
         federation = self._federation
+        own_models = self._evaluator.own_models
+        hosted = np.flatnonzero(federation.clients.worker_of == self._group.rank)
+        whole = own_models.final_states(model, hosted) if own_models.are_saved else None
+        if own_models.are_whole and not own_models.are_saved:
+            self._note("The clients' own models are scored but not saved: together they exceed 1 GiB")
+        self._control.stop_if_asked()
         replicas.require_alike(federation.server.tensors(), self._group, history.round)
-        self._saver.save_models(federation.layout, model, averaged, federation.clients.store.kept())
+        self._saver.save_models(federation.layout, model, averaged, federation.clients.store.kept(), whole)
 
     def _play_until_meeting(self) -> list[Played]:
         """Rounds that can be called off come one at a time, so a stop loses none that was finished."""

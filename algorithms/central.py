@@ -1,0 +1,20 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from fedsim.algorithm import Algorithm
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Central(Algorithm):
+    """No federation: one model trains on all the clients' data, pooled.
+
+    It sees as many samples in each round as the clients would together, in batches of --batch-size.
+    """
+
+    family: ClassVar[str] = "Baselines"
+    pools_data: ClassVar[bool] = True

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fedsim.algorithm import Clients, Server, bounded
+from fedsim.algorithms._own_model import OwnModel
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Ditto(OwnModel):
+    """Ditto: beside FedAvg, each client trains a model v of its own, which is drawn to the global one.
+
+        v <- v - lr * (g(v) + lam * (v - x))        (on the same batches, with x as it was received)
+
+    Li et al., "Ditto: fair and robust federated learning through personalization" (2021).
+    https://arxiv.org/abs/2012.04221
+    """
+
+    lam: float = bounded(1.0, at_least=0)
+    """How strongly v is drawn to the global model."""
+
+    def correct(self, clients: Clients, server: Server) -> None:
+        v = clients.state["v"]
+        grad = clients.batch.gradient(v, clients.state["statistics"])
+        v.lerp_(server.x, self.lam * clients.lr).addcmul_(grad, clients.lr, value=-1)
