@@ -61,6 +61,7 @@ class LocalWork:
         self.data = data
         self.optimizer = optimizer
         self.keeps_model = keeps_model
+        hooks.hides_rows = optimizer.is_plain_descent and not facts.edits_gradient
         self.layout = passes.engine.layout
         self.tables: defaultdict[WaveRows, _Tables] = defaultdict(_Tables)
 

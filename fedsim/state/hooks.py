@@ -19,6 +19,7 @@ from fedsim.cohort import Candidates, Inbox
 from fedsim.errors import require
 from fedsim.local import LocalData
 from fedsim.needs import Needs
+from fedsim.state.hidden_rows import without_rows
 from fedsim.state.logged import Logged
 from fedsim.util.seeding import derive, reseeded
 
@@ -50,6 +51,8 @@ class Hooks:
         self.defined = Needs.of(algorithm).hooks
         self.dry: Dry = dry or (lambda hook, clients: LocalData())
         self.logged = Logged(x.device)
+        self.hides_rows = False
+        """Set where layers step early. A step's hooks then cannot read `clients.x` or `clients.grad`."""
         self.name = type(algorithm).__name__
         self._seed = seed
         self._corrects = algorithm.overrides("correct")
@@ -83,7 +86,7 @@ class Hooks:
         """For a batch of so many samples. Call it with gradients on."""
         held = _Held(clients)
         with self._read_only_server(self.reads, clients) as server:
-            losses = self.algorithm.loss(clients, server)
+            losses = self.algorithm.loss(self._in_a_step(clients), server)
         found = list(losses.shape) if isinstance(losses, Tensor) else losses
         require(
             found == [len(clients.lr), width],
@@ -140,8 +143,11 @@ class Hooks:
         if self._corrects:
             held = _Held(clients, "x", "grad")
             with self._read_only_server(self.reads, clients) as server:
-                self._edit("correct", clients, server)
+                self._edit("correct", self._in_a_step(clients), server)
             held.restore(f"{self.name}.correct")
+
+    def _in_a_step(self, clients: Clients) -> Clients:
+        return without_rows(clients) if self.hides_rows else clients
 
     def send(self, clients: Clients) -> Message:
         held = _Held(clients, "x")
@@ -309,11 +315,12 @@ class _Held:
 
     def __init__(self, side: Clients | Server, *fields: str) -> None:
         self._side = side
-        self._fields = {name: getattr(side, name) for name in fields}
+        # Here and below, past the classes that watch what the hook itself uses.
+        self._fields = {name: object.__getattribute__(side, name) for name in fields}
         self._state = dict(side.state)
 
     def replaced(self) -> list[tuple[str, Tensor, Any]]:
-        pairs = [(name, old, getattr(self._side, name)) for name, old in self._fields.items()]
+        pairs = [(name, old, object.__getattribute__(self._side, name)) for name, old in self._fields.items()]
         state = self._side.state
         pairs += [(f"state[{name!r}]", self._state.get(name), new) for name, new in state.items()]
         return [(name, old, new) for name, old, new in pairs if new is not old]
@@ -330,5 +337,5 @@ class _Held:
             require(torch.can_cast(new.dtype, old.dtype), f"{hook} puts fractions in the integer {name}")
             old.copy_(new)
         for name, tensor in self._fields.items():
-            setattr(self._side, name, tensor)
+            object.__setattr__(self._side, name, tensor)
         self._side.state.update(self._state)

@@ -85,9 +85,14 @@ class _WatchedClients(Clients):
     reads: set[str]
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("reach", "x", *PASSES):
+        if name in ("reach", "x", "grad", *PASSES):
             self.reads.add(name)
         return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("x", "grad"):
+            getattr(self, "reads", set()).add(name)
+        object.__setattr__(self, name, value)
 
 
 class _Rehearsal:
@@ -125,11 +130,19 @@ class _Rehearsal:
             facts,
             asks=asked | Needs.of(hooks.algorithm).passes,
             loss_reads_weights=loss_reads_weights,
-            edits_gradient="correct" in hooks.defined or loss_reads_weights,
+            edits_gradient=loss_reads_weights or self._correct_needs_rows(facts),
             starts_from_server=receives_alike and not writes_x,
             downloads_x=reads_server_x or not (replaces_x and receives_alike),
             step_logs=tuple(dict.fromkeys(self._logs)),
         )
+
+    def _correct_needs_rows(self, facts: HookFacts) -> bool:
+        """It does not if all that it does is to train a second model, as Ditto's does."""
+        used = self._client_reads["correct"]
+        # A pass reads the personal layers from the rows.
+        takes_passes_only = "batch" in used and not Needs.of(self._hooks.algorithm).personal_layers
+        stands_aside = takes_passes_only and used.isdisjoint({"x", "grad"}) and facts.is_steady("correct")
+        return "correct" in self._hooks.defined and not stands_aside
 
     def _turn_to(self, hook: str) -> Clients:
         """Note what is read from now on under this hook's name."""
@@ -159,7 +172,7 @@ class _Rehearsal:
             with torch.enable_grad():
                 self._hooks.loss(clients, clients.batch.real.shape[1])
             self._logs += clients.local.logged
-        clients.x = x
+        object.__setattr__(clients, "x", x)
         if "trains" in self._hooks.defined:
             self._hooks.trains(self._turn_to("correct"))
         self._hooks.correct(self._turn_to("correct"))

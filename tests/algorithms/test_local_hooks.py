@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedsim
-from fedsim import Algorithm, BadInput, head
+from fedsim import Algorithm, BadInput, RunFailed, head
 from fedsim.algorithms.fedavg import FedAvg
 from fedsim.algorithms.fedlc import FedLC
 from fedsim.algorithms.fedsam import FedSAM
@@ -129,16 +129,17 @@ def test_clients_know_their_data(tmp_path, given, run, model, engine):
             torch.testing.assert_close(kept(found, "gradient")[client, -39:], flat)
 
 
+class Twin(FedAvg):
+    def init(self, clients, server):
+        clients.state["v"] = clients.x
+        clients.state["statistics"] = clients.statistics
+
+    def correct(self, clients, server):
+        v = clients.state["v"]
+        v -= clients.lr * clients.batch.gradient(v, clients.state["statistics"])
+
+
 def test_a_second_model_with_statistics_of_its_own_trains_as_the_first_would_alone(run):
-    class Twin(FedAvg):
-        def init(self, clients, server):
-            clients.state["v"] = clients.x
-            clients.state["statistics"] = clients.statistics
-
-        def correct(self, clients, server):
-            v = clients.state["v"]
-            v -= clients.lr * clients.batch.gradient(v, clients.state["statistics"])
-
     class Alone(FedAvg):
         def personal_layers(self, model):
             return [model]
@@ -226,10 +227,21 @@ def wide(input_shape, classes):
     ).double()
 
 
-@pytest.mark.parametrize("algo", ["moon", "fedntd", ProximalLoss])
+@pytest.mark.parametrize("algo", ["moon", "fedntd", ProximalLoss, Twin])
 def test_wide_layers_whose_rows_may_be_stale(run, algo):
     flags = PLAIN_DESCENT | {"model": wide, "rounds": 2, "wave": 4}
     assert_same(model_of(run(algo, **flags)), model_of(run(algo, "plain", **flags | {"wave": 1})))
+
+
+def test_a_hook_that_reads_stale_rows_only_later_is_stopped(run):
+    class Later(Twin):
+        def correct(self, clients, server):
+            super().correct(clients, server)
+            if clients.step.max() > 1:
+                clients.grad *= 2
+
+    with pytest.raises((BadInput, RunFailed), match=r"uses clients.grad only at some steps"):
+        run(Later, **PLAIN_DESCENT)
 
 
 def of_frozen_passes_only(self, clients, server):
