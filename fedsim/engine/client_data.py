@@ -43,11 +43,12 @@ class ClientData:
             return clients
         if name == "class_counts":
             return np.stack([self._class_counts(client) for client in clients.tolist()])
+        if name == "extra_steps":
+            return plan.extra_steps[clients, None]
         sizes = plan.sizes[clients]
         columns = {
             "samples": sizes,
             "steps": plan.steps[clients],
-            "extra_steps": plan.extra_steps[clients],
             "steps_per_epoch": -(-sizes // plan.batch[clients]),
         }
         return columns[name][:, None]
