@@ -1,6 +1,7 @@
 """Trying a model on a few samples, to learn how its batches may be cut and filled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,7 +62,8 @@ def find_facts(layout: Layout, samples: Fields) -> ModelFacts:
             saved[tensor.data_ptr()] = tensor.nbytes
         return tensor
 
-    with_filler = _filled_up(2, samples)
+    outliers = _outliers(engine, start, samples)
+    with_filler = _filled_up(2, samples, outliers)
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         filled = _step(engine, start, with_filler)
     changes_buffers = any(not torch.equal(pair.rows[kind], start[kind]) for kind in STATISTICS)
@@ -70,7 +72,8 @@ def find_facts(layout: Layout, samples: Fields) -> ModelFacts:
     return ModelFacts(
         channels_last=engine.channels_last,
         ignores_filler=ignores_filler,
-        mixes_only_in_batch_norm=may_be_masked and _masking_suffices(engine, start, untrained, samples),
+        mixes_only_in_batch_norm=may_be_masked
+        and _masking_suffices(engine, start, untrained, samples, outliers),
         changes_buffers=changes_buffers,
         smallest_batch=1 if _takes_one_sample(engine, start, samples, scores.shape[2]) else 2,
         unused=pair.unused,
@@ -111,20 +114,34 @@ def _first(count: int, samples: Fields) -> Batch:
     return Batch.of(take(samples, slice(count)))
 
 
-def _filled_up(count: int, samples: Fields) -> Batch:
+def _outliers(engine: Engine, start: Rows, samples: Fields) -> Tensor:
+    """Inputs for filler. An outlier shows even through the largest value of a batch."""
+    inputs = samples["x"]
+    if not inputs.is_floating_point():
+        return inputs
+    outliers = 3 * inputs + 1
+    if hasattr(engine.layout.forward.task.loss, "each_sample"):
+        return outliers
+    # A user's loss may take inputs only from the data's own range, as an autoencoder's does.
+    with suppress(Exception):
+        if _step(engine, start, _filled_up(2, samples, outliers)).grad.isfinite().all():
+            return outliers
+    return inputs.amax(0).expand_as(inputs)
+
+
+def _filled_up(count: int, samples: Fields, outliers: Tensor) -> Batch:
     """So many real samples, and one of filler."""
     fields = _first(count + 1, samples).fields
-    inputs = fields["x"]
-    if inputs.is_floating_point():
-        # An outlier shows even through the largest value of a batch.
-        inputs[:, count] = 3 * inputs[:, count] + 1
-    return Batch(fields, torch.arange(count + 1, device=inputs.device)[None] < count)
+    fields["x"][:, count] = outliers[count]
+    return Batch(fields, torch.arange(count + 1, device=outliers.device)[None] < count)
 
 
-def _masking_suffices(engine: Engine, start: Rows, untrained: Rows, samples: Fields) -> bool:
+def _masking_suffices(
+    engine: Engine, start: Rows, untrained: Rows, samples: Fields, outliers: Tensor
+) -> bool:
     """Whether filler changes nothing in a step once BatchNorm leaves it out."""
     size = 3
-    batch = _filled_up(size, samples)
+    batch = _filled_up(size, samples, outliers)
     try:
         with _MaskedBatchNorm(_as_outlier):
             filled = _step(engine, start, batch)

@@ -98,7 +98,7 @@ class Scored:
 
 def scoring_of(task: Task) -> Scoring:
     """What run.json says of the task's figures. A task's `better` adds to its parents'."""
-    better = {}
+    better: dict[str, Any] = {}
     for parent in reversed(type(task).__mro__):
         better |= vars(parent).get("better", {})
     scoring = Scoring(task.goal, better, tuple(task.percent))

@@ -117,6 +117,15 @@ def test_every_algorithm_runs_other_tasks_or_says_that_it_needs_classes(tmp_path
     assert done.metrics.train_loss.nunique() == 3
 
 
+def test_second_batches_are_streamed_too(tmp_path):
+    class Both(fedsim.Algorithm):
+        def correct(self, clients, server):
+            clients.grad += clients.second_batch.gradient(clients.x)
+
+    runs = [run(tmp_path, "language", str(flag), algo=Both, stream_data=flag) for flag in (False, True)]
+    assert_same_run(runs[0].path, runs[1].path)
+
+
 STAGES = [
     {"compress": "topk:0.5"},
     {"aggregate": "median"},

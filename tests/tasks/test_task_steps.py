@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from choosing import Chosen
+from choosing import Chosen, table
 from own_tasks import CASES, dense, next_token, pixels, trained_in_pytorch, write_case
 from torch import nn
 from torch.nn import functional as F
@@ -170,6 +170,24 @@ def test_a_loss_that_cannot_be_batched_runs_on_the_plain_engine(tmp_path):
     rig = chosen(tmp_path, "classification", task=Branching)
     assert rig.engine.name == "plain"
     assert_trains_as(rig, dense, lambda z, x, y: 2 * F.cross_entropy(z, y))
+
+
+def test_a_loss_may_need_its_inputs_within_the_range_of_the_data(tmp_path):
+    class Reconstruct(fedsim.Task):
+        def loss(self, output, batch):
+            return F.binary_cross_entropy(output.sigmoid(), batch["x"], reduction="none").mean(1)
+
+    def build(shape, outputs):
+        return dense(shape, 6)
+
+    data = table(tmp_path, np.random.default_rng(0).random((24, 6)))
+    rig = Chosen(tmp_path, build, data, task=Reconstruct, engine="tuned")
+    assert rig.facts.ignores_filler
+
+
+def test_accumulation_keeps_the_mean_over_tokens(tmp_path):
+    rig = chosen(tmp_path, "language", micro_batch=1)
+    assert_trains_as(rig, next_token, CASES["language"].loss)
 
 
 class Masked(nn.Module):

@@ -10,7 +10,6 @@ from fedsim.engine.checks.compare import BF16, first_difference, gaps
 from fedsim.engine.checks.engines import first_line, side_by_side
 from fedsim.engine.checks.reference import Reference, Result, StepShape
 from fedsim.engine.engines import Engine
-from fedsim.tasks.regression import Regression
 
 _BLUR = 0.2
 """The most that rounding may be of the differences between samples."""
@@ -51,7 +50,7 @@ def why_not_bf16(engine: Engine, reference: Reference, batch: StepShape, forced:
     layout, steps = engine.layout, reference.steps(batch)
     if not forced and any(head.activation for head in layout.forward.heads.values()):
         return "it is too coarse for the probabilities that the model gives"
-    if not forced and isinstance(layout.forward.task, Regression):
+    if not forced and layout.forward.task.targets == "regression":
         return "its three digits are too few for a regression's predictions"
     # That kernel reads memory that it never wrote, so a step that comes out right proves nothing.
     if layout.device.type == "cpu" and reference.strides_past_input:
