@@ -137,6 +137,8 @@ STAGES = [
 
 @pytest.mark.parametrize(("stage", "name"), _pairs(STAGES))
 def test_every_stage_runs_other_tasks(tmp_path, stage, name):
+    if "dp_clip" in stage:
+        pytest.importorskip("opacus")
     done = run(tmp_path, name, **stage)
     assert done.status == "done"
     assert done.metrics.test_loss.nunique() == 3

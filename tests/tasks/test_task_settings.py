@@ -94,7 +94,6 @@ def task_with(**members):
         ({"task": task_with(better={"dice": "max"})}, 'must be "higher" or "lower"'),
         ({"task": task_with(), "label_smoothing": 0.1}, "--label-smoothing means nothing to .* Mine"),
         ({"class_weights": "1:2"}, "a number for each of the data's 3 classes"),
-        ({"class_weights": "balanced", "dp_clip": 1, "dp_noise": 1}, "without any noise"),
     ],
 )
 def test_a_task_that_cannot_work_is_refused_before_the_run(tmp_path, settings, message):
@@ -106,6 +105,12 @@ def test_a_task_that_cannot_work_is_refused_before_the_run(tmp_path, settings, m
 def test_wrong_class_weights_are_refused_with_a_built_in_model_too(tmp_path):
     with pytest.raises(BadInput, match="3 classes, with colons between them, in this order: 0, 1, 2"):
         Chosen(tmp_path, "linear", class_weights="1:2")
+
+
+def test_balanced_weights_are_refused_in_a_private_run(tmp_path):
+    pytest.importorskip("opacus")
+    with pytest.raises(BadInput, match="without any noise"):
+        Chosen(tmp_path, "linear", class_weights="balanced", dp_clip=1, dp_noise=1)
 
 
 def test_an_algorithm_that_needs_classes_says_so(tmp_path):
