@@ -15,7 +15,7 @@ from fedsim.errors import BadInput, RunFailed
 from fedsim.experiment.experiment import build_experiment
 from fedsim.experiment.placement import Share
 from fedsim.launch.launch import launch
-from fedsim.orders import Streaming, order_of
+from fedsim.orders import Asynchronous, Streaming, order_of
 from fedsim.process import machine
 from fedsim.runs.run import Run
 from fedsim.settings.run import resolve
@@ -90,6 +90,10 @@ class Contract:
             tau = max(tau, order.fragments, order.delay + 1)
             steps = {"tau": tau}
         self._long = common | {"tau": tau, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
+        order = order_of(resolve(self._long).algorithm)
+        if isinstance(order, Asynchronous):
+            # As much local work, where a round has fewer messages.
+            self._long["rounds"] *= math.ceil(CLIENTS / order.arrivals)
         settings = resolve(self._long)
         cohort = CLIENTS if order_of(settings.algorithm).keeps_model else CLIENTS - 1
         self._short = common | steps | {"rounds": _ROUNDS, "cohort": cohort}
@@ -125,7 +129,7 @@ class Contract:
         if accuracy >= _LEAST_ACCURACY:
             return None
         return (
-            f"test accuracy is {accuracy:.0f}% after {_LEARNING_ROUNDS} rounds of an easy problem, "
+            f"test accuracy is {accuracy:.0f}% after {self._long['rounds']} rounds of an easy problem, "
             f"where chance is {100 / problem.CLASSES:.0f}% and {_LEAST_ACCURACY:.0f}% passes.\n"
             "Look at the sign and size of the step in `update`, or try another --lr."
         )

@@ -102,9 +102,9 @@ class Asynchronous(Order):
 
 @dataclass(frozen=True)
 class Buffered(Asynchronous):
-    """The server steps after every `buffer` arrivals, with the mean of their weighted messages."""
+    """The server steps after every --buffer arrivals, with the mean of their weighted messages."""
 
-    buffer: int = bounded(10, above=0, at_most=1_000_000)
+    buffer: int = bounded(10, above=0, at_most=100_000)
     """Arrivals in one step of the server."""
 
     @property

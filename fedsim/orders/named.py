@@ -25,7 +25,9 @@ NAMED: dict[str, type[Order]] = {
 
 def with_order(algorithm: type[Algorithm], name: str | None) -> type[Algorithm]:
     """The subclass that a user would get by writing `order = ...`."""
-    return algorithm if name is None else _subclass(algorithm, NAMED[choose("order", name, NAMED)])
+    if name is None:
+        return algorithm
+    return _subclass(algorithm, NAMED[choose("order", name, NAMED)])  # type: ignore[arg-type]
 
 
 @cache

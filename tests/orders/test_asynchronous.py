@@ -7,12 +7,13 @@ import pytest
 import torch
 from event_loop import ASYNCHRONOUS, LINK, SIZES, EventLoop, first_to_arrive, write_profiles
 from reference import BASE, FLAGS, Reference, assert_same, bare, normed, write_data
-from running import assert_same_run, rows
+from running import assert_same_run, rows, small
 
 import fedsim
 from fedsim.algorithms.fedavg import FedAvg
 from fedsim.algorithms.fedbuff import FedBuff
 from fedsim.errors import BadInput, RunFailed
+from fedsim.launch.launch import launch
 from fedsim.orders import Buffered
 from fedsim.settings.run import resolve
 
@@ -163,6 +164,18 @@ def test_a_resume_is_exact_without_deterministic(given, run):
     half = run(settings, rounds=3)
     fedsim.run(resume=half.path, rounds=9, quiet=True)
     assert_same_run(half.path, run(settings).path)
+
+
+def test_a_round_that_is_called_off_leaves_no_message_behind(tmp_path, monkeypatch):
+    flags = {"order": "buffered", "buffer": 3, "speed_spread": 0.5, "quiet": True}
+    whole = launch(small(tmp_path / "whole", **flags))
+    monkeypatch.setenv("ROUNDS", "long")
+    monkeypatch.setenv("TROUBLE", "SIGTERM 4 1")
+    part = launch(small(tmp_path / "part", **flags))
+    assert (part.status, len(rows(part.folder))) == ("interrupted", 4)
+    monkeypatch.delenv("TROUBLE")
+    launch({"resume": str(part.folder)})
+    assert_same_run(part.folder, whole.folder)
 
 
 def test_fedasync_trains_in_waves(given, run):

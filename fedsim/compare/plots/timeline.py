@@ -111,8 +111,8 @@ def _is_asynchronous(exchanges: list[TimedExchange]) -> bool:
 
 def _turns(exchange: TimedExchange, until: float) -> Iterator[Turn]:
     asked = exchange.start if exchange.asked is None else exchange.asked
-    columns = asked, exchange.clients, exchange.start, exchange.finish, exchange.sent, exchange.arrived
-    columns = np.broadcast_arrays(*columns)
+    fields = asked, exchange.clients, exchange.start, exchange.finish, exchange.sent, exchange.arrived
+    columns = np.broadcast_arrays(*fields)
     for index in np.flatnonzero(asked < until):
         staleness = None if exchange.staleness is None else int(exchange.staleness[index])
         times = (column[index].item() for column in columns)
