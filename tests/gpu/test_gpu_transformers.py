@@ -1,4 +1,7 @@
-"""Steps of transformers and LSTMs are replayed as CUDA graphs on the tuned engine."""
+"""Steps of transformers and LSTMs are replayed as CUDA graphs on the tuned engine.
+
+Heads have under four features. Else the checks would use fused attention, which the stand-in lacks.
+"""
 
 import numpy as np
 import pytest
@@ -58,7 +61,7 @@ def test_a_hugging_face_models_steps_under_lora_are_replayed(tmp_path, monkeypat
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("peft")
-    size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
+    size = {"hidden_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
     size |= {"bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(name, **size)
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path / name)

@@ -156,7 +156,7 @@ class Values(TorchDispatchMode):
             with self:
                 result = function.decompose(*args, **kwargs)
             return function(*args, **kwargs) if result is NotImplemented else result
-        by_mask = name == "index" and any(getattr(value, "dtype", None) == torch.bool for value in arguments)
+        by_mask = name == "index" and any(getattr(index, "dtype", None) == torch.bool for index in args[1])
         if by_mask or name in SIZED_BY_VALUES:
             torch.cuda.current_stream().synchronize()
             return self._on_host_alone(function, args, kwargs)
