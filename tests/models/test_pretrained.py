@@ -1,6 +1,7 @@
 """Models from transformers and timm, and LoRA. All of them are tiny, random and made here."""
 
 import json
+from fnmatch import fnmatch
 from types import SimpleNamespace
 
 import numpy as np
@@ -267,3 +268,20 @@ def test_pickles_remote_code_and_missing_weights_are_refused(tmp_path, hub):
     assert not (tmp_path / "ran").exists()
     with pytest.raises(BadInput, match="no such folder"):
         catalog.resolve(f"hf:{tmp_path}/absent")
+
+
+def test_only_json_and_safetensors_are_downloaded(monkeypatch, hub):
+    offered = ["config.json", "model-1-of-2.safetensors", "pytorch_model.bin", "modeling_own.py", "a.ckpt"]
+    fetched = []
+
+    def download(repository, allow_patterns):
+        if repository != "someone/bert":
+            raise OSError("404: no such repository")
+        fetched.extend(name for name in offered if any(fnmatch(name, each) for each in allow_patterns))
+        return hub.bert
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert catalog.build_for("hf:someone/bert", SENTENCES, 0).name_or_path == "someone/bert"
+    assert fetched == offered[:2]
+    with pytest.raises(BadInput, match="hf:bret is no folder here, and cannot be downloaded: 404"):
+        catalog.build_for("hf:bret", SENTENCES, 0)

@@ -7,6 +7,7 @@ from fedsim.models import catalog
 from fedsim.models.attention import Block
 from fedsim.models.samples import Samples
 from fedsim.models.settings import SizeSettings
+from fedsim.settings.run import resolve
 
 SHAKESPEARE = Samples((64,), 65, "language", 65)
 SENTENCES = Samples((6,), 3, vocabulary=11)
@@ -86,3 +87,27 @@ def test_a_size_that_cannot_apply_is_refused():
         catalog.build_for("gpt", SHAKESPEARE, 0, SizeSettings(model_heads=3))
     with pytest.raises(BadInput, match="--model-heads is only for --model gpt or vit"):
         catalog.check_size("lstm", SizeSettings(model_heads=2))
+
+
+def test_a_users_model_is_told_the_vocabulary_and_the_context():
+    def model(vocab_size, block_size, num_classes, max_len=512):
+        layer = nn.Linear(1, 1)
+        layer.given = vocab_size, block_size, num_classes, max_len
+        return layer
+
+    assert catalog.build_for(model, SENTENCES, 0).given == (11, 6, 3, 512)
+
+
+@pytest.mark.parametrize("shape", [(3, 13, 18), (5, 4)])
+def test_unet_scores_each_pixel_of_any_image(shape):
+    with torch.device("meta"):
+        model = catalog.build_for("unet", Samples(shape, 7, "segmentation"), 0)
+        assert model(torch.empty(2, *shape)).shape == (2, 7, *shape[-2:])
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr("fedsim.util.extras.find_spec", lambda name: None)
+    with pytest.raises(BadInput, match=r'--model timm:NAME needs an extra: pip install "\.\[timm\]"'):
+        resolve({"model": "timm:resnet18"})
+    with pytest.raises(BadInput, match=r'--lora needs an extra: pip install "\.\[hf\]"'):
+        resolve({"lora": 4})
