@@ -85,11 +85,11 @@ def _is_gpt2s_dense(layer: nn.Module) -> bool:
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def _stored(layer: Any) -> Tensor:
+def _stored(layer: Any) -> nn.Parameter:
     return layer._parameters["weight"]
 
 
-def _let_be_narrow(layer: nn.Module) -> None:
+def _let_be_narrow(layer: Any) -> None:
     if not isinstance(layer, _Narrow):
         layer.__class__ = _narrow_kind(type(layer))
 
@@ -148,5 +148,5 @@ class WidenedLinear(Function):
         ctx.save_for_backward(inputs[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad @ ctx.saved_tensors[0].float(), None

@@ -62,7 +62,7 @@ class RowOptimizer:
             assert self._muon
             self._muon.step(x, grad, state["optimizer/first"], lr, untouched)
             # The other weights take AdamW's step.
-            untouched = sorted([*untouched, *self._muon.spans])
+            untouched = sorted([*untouched, *self._muon.spans], key=lambda span: span.start)
             lr = lr * self.settings.adam_ratio
         if self.settings.optimizer != "sgd":
             state["optimizer/steps"] += 1

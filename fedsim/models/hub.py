@@ -69,7 +69,8 @@ def _repository(spec: str) -> str:
         import timm
 
         default = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-        require(default and default.hf_hub_id, f"timm has no pretrained model called {name}")
+        if default is None or not default.hf_hub_id:
+            raise BadInput(f"timm has no pretrained model called {name}")
         return default.hf_hub_id
     return f"timm/{name}" if spec.startswith(TIMM) and "/" not in name else name
 

@@ -3,6 +3,7 @@
 The library's own module is trained, unwrapped, so that model.pt has the keys that the library expects.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from fedsim.models.pixels import Pixels, convert_images
 from fedsim.models.samples import Samples
 from fedsim.util import usercode
 
-_SAFE = {"trust_remote_code": False, "local_files_only": True}
+_SAFE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _NO_TOKEN = -1
 
 
@@ -59,12 +60,11 @@ def _from_timm(spec: str, folder: Path, samples: Samples, image_size: int | None
 
 
 def _from_transformers(spec: str, folder: Path, samples: Samples, image_size: int | None) -> Loaded:
+    # Some layers would fetch compiled code from the hub as they are built.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
-    # transformers loads the file that this key names, whatever its format.
-    require(not hasattr(config, "transformers_weights"), f"--model {spec} names a weights file of its own")
-    config.use_cache = False
+    config = _read_config(spec, folder)
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
     kind: Any
     if takes_images:
@@ -90,6 +90,7 @@ def _from_transformers(spec: str, folder: Path, samples: Samples, image_size: in
         config=config,
         dtype="auto",
         use_safetensors=True,
+        use_kernels=False,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
         **_SAFE,
@@ -103,6 +104,27 @@ def _from_transformers(spec: str, folder: Path, samples: Samples, image_size: in
         _tell_padding(model.config.get_text_config(), samples.pad_id)
     model.register_forward_hook(_only_logits)
     return Loaded(model, new)
+
+
+def _read_config(spec: str, folder: Path) -> Any:
+    """The model's config, without what would lead transformers to other files or to code on the hub."""
+    from transformers import AutoConfig
+
+    require(
+        not (folder / "adapter_config.json").exists(),
+        f"--model {spec} holds a peft adapter; merge it into its base, and give that model",
+    )
+    config = AutoConfig.from_pretrained(folder, **_SAFE)
+    require(not hasattr(config, "transformers_weights"), f"--model {spec} names a weights file of its own")
+    require(
+        not any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())),
+        f"--model {spec} is quantised; give the model with floating-point weights",
+    )
+    # Each of these may name a repository of kernels.
+    config._attn_implementation = None
+    config._experts_implementation = None
+    config.use_cache = False
+    return config
 
 
 def _require_images(spec: str, samples: Samples) -> None:

@@ -325,7 +325,7 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
     if optimizer != usual_optimizer:
         # The algorithm's rate was chosen for its own optimizer.
         defaults.pop("lr", None)
-    defaults = _OPTIMIZER_DEFAULTS.get(optimizer, {}) | defaults
+    defaults = _OPTIMIZER_DEFAULTS.get(str(optimizer), {}) | defaults
     if chosen.get("select"):
         # Candidates are drawn by their size, which would otherwise count twice.
         defaults["weighting"] = "uniform"

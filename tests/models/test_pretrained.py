@@ -1,6 +1,7 @@
 """Models from transformers and timm, and LoRA. All of them are tiny, random and made here."""
 
 import json
+import shutil
 from fnmatch import fnmatch
 from types import SimpleNamespace
 
@@ -262,6 +263,7 @@ def test_pickles_remote_code_and_missing_weights_are_refused(tmp_path, hub):
     assert "no weights in safetensors format" in refusal()
     (tmp_path / "model.safetensors").write_bytes((hub.bert / "model.safetensors").read_bytes())
     assert "names a weights file" in refusal(transformers_weights="pytorch_model.bin")
+    assert "is quantised" in refusal(quantization_config={"quant_method": "mxfp4"})
     assert "do not fit its config.json" in refusal(n_layers=2)
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert "custom code" in refusal(model_type="own", auto_map={"AutoConfig": "own.Config"})
@@ -285,3 +287,12 @@ def test_only_json_and_safetensors_are_downloaded(monkeypatch, hub):
     assert fetched == offered[:2]
     with pytest.raises(BadInput, match="hf:bret is no folder here, and cannot be downloaded: 404"):
         catalog.build_for("hf:bret", SENTENCES, 0)
+
+
+def test_no_kernels_come_from_the_hub(tmp_path, hub):
+    shutil.copytree(hub.gpt2, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attn_implementation": "someone/kernels"}))
+    model = catalog.build_for(f"hf:{tmp_path}", TEXT, 0)
+    assert model.config._attn_implementation == "sdpa"
+    assert not model.use_kernels

@@ -177,6 +177,6 @@ def _has_own_backward(graph: Any) -> bool:
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
-    functions = {node.name() for node in seen if isinstance(node, BackwardCFunction)}
+    functions = {type(node).__name__ for node in seen if isinstance(node, BackwardCFunction)}
     # That one is fedsim's own, and works on stacked clients.
     return bool(functions - {f"{WidenedLinear.__name__}Backward"})
