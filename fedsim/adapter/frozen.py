@@ -91,7 +91,7 @@ def _stored(layer: Any) -> nn.Parameter:
 
 def _let_be_narrow(layer: Any) -> None:
     if not isinstance(layer, _Narrow):
-        layer.__class__ = _narrow_kind(type(layer))
+        layer.__class__ = _narrow_kind(layer.__class__)
 
 
 @cache
