@@ -46,7 +46,7 @@ def _usual_column(runs: list[Record]) -> str:
     goal = Score.of(shared_headline(runs, "--pick")).name
     shared = f"val_{goal}"
     personal = f"personal_val_{goal}"
-    if all(run.has(personal) for run in runs):
+    if all(run.shows_personal and run.has(personal) for run in runs):
         return personal
     for run in runs:
         require(

@@ -13,7 +13,7 @@ from fedsim.errors import BadInput, require
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.metrics import Metrics, NotMetrics, read_metrics
 from fedsim.runs.run import Run
-from fedsim.runs.scores import Scoring
+from fedsim.runs.scores import Scoring, personal_column
 
 # The Overlap-Local-SGD authors' script puts its settings in the log's name, and writes a log for each rank.
 _AUTHORS_NAME = re.compile(
@@ -34,6 +34,8 @@ class Record:
     info: dict[str, Any] = field(default_factory=dict)
     folder: RunFolder | None = None
     """None for a bare CSV file."""
+    shows_personal: bool = True
+    """False where no run has clients' own models, so that personal scores would only repeat the others."""
 
     @property
     def explicit(self) -> Collection[str]:
@@ -106,7 +108,20 @@ def collect(paths: Sequence[str], notes: list[str]) -> list[Record]:
     notes += [f"left out: {problem}" for problem in problems]
     records = _one_rank_each(list(found.values()), notes)
     _name_files([record for record in records if not record.folder])
+    _set_global_beside_personal(records)
     return records
+
+
+def _set_global_beside_personal(records: list[Record]) -> None:
+    """Where all clients use the global model, its score is theirs too."""
+    shared = [record for record in records if record.folder and "personal_loss" not in record.metrics]
+    others = [record for record in records if record not in shared]
+    any_own = any(name.startswith("personal_") for record in others for name in record.metrics)
+    for record in shared:
+        record.shows_personal = any_own
+        if any_own:
+            twins = {personal_column(name): values for name, values in record.metrics.items()}
+            record.metrics |= {name: values for name, values in twins.items() if name}
 
 
 def _walk(top: Path) -> Iterator[Path]:

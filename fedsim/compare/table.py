@@ -140,6 +140,8 @@ class Table:
     def _results(self, per_client: bool) -> list[str]:
         runs = self.comparison.runs
         scopes = _SCOPES + _CLIENT_SCOPES if per_client else _SCOPES
+        if not any(run.shows_personal for run in runs):
+            scopes = tuple(scope for scope in scopes if not scope.startswith("personal"))
         columns = []
         for headline in self.headlines:
             twins = [Score(scope, Score.of(headline).name).column for scope in scopes]

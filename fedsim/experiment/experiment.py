@@ -12,8 +12,9 @@ from fedsim.errors import require
 from fedsim.experiment.plan import Plan
 from fedsim.orders import Asynchronous, order_of
 from fedsim.settings import suited
+from fedsim.settings.combinations import check_combination
 from fedsim.settings.groups import MAX_ROUNDS
-from fedsim.settings.run import RunSettings, check_combination
+from fedsim.settings.run import RunSettings
 from fedsim.settings.timing import is_first_come
 from fedsim.util import usercode
 

@@ -132,7 +132,9 @@ class Display:
         more = []
         for scope, label in _OTHER_SCOPES.items():
             column = Score(scope, scoring.goal).column
-            if column in row:
+            # Without models of their own, the clients' score would only repeat the global one.
+            is_repeat = scope.startswith("personal") and "personal_loss" not in row
+            if column in row and not is_repeat:
                 more.append(f"{label} {scoring.text(column, row[column])}")
         if "epsilon" in row:
             more.append(f"epsilon {row['epsilon']:.3g}")

@@ -25,7 +25,7 @@ from fedsim.runs.claim import LOCK, Claim, Ticket
 from fedsim.runs.log import Log, Row, csv_text, metrics_text
 from fedsim.util.files import replacing
 
-FORMAT = 2
+FORMAT = 3
 # Long enough to outlast a reader that is only asking whether the run is alive.
 _LOCK_WAIT = 0.25
 _TEMPORARY = re.compile(r"\.tmp-\d+-")

@@ -8,7 +8,8 @@ from fedsim.runs.metrics import CLIENT_FIGURES, PERSONAL_NAMES
 
 SCORE_UNIT = 2**160
 """Every float32 is a whole number of these parts. So totals are exact, in any order and across a resume."""
-_FORMAT_1_UNIT = 2**20
+_EARLIER_UNIT = 2**20
+"""That of formats 1 and 2."""
 
 
 @dataclass
@@ -31,8 +32,10 @@ class History:
     @classmethod
     def restore(cls, saved: dict[str, Any], has_personal: bool, lacks_test_ids: bool = False) -> Self:
         """`lacks_test_ids` says that the clients are the data's own, and that no test sample names one."""
-        if "scores" in saved:
+        if "algorithm" in saved:
             return cls(**saved)
+        if "scores" in saved:
+            return cls(**_from_format_2(saved))
         return cls(**_from_format_1(saved, has_personal, lacks_test_ids))
 
     @property
@@ -63,10 +66,15 @@ def mean_scores(totals: dict[str, float], samples: int) -> dict[str, float | Non
     }
 
 
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    scores = {name: total * (SCORE_UNIT // _EARLIER_UNIT) for name, total in saved["scores"].items()}
+    return saved | {"scores": scores}
+
+
 def _from_format_1(saved: dict[str, Any], has_personal: bool, lacks_test_ids: bool) -> dict[str, Any]:
     history = {key: value for key, value in saved.items() if key not in ("loss", "right", "averaged")}
     history["scores"] = {
-        "loss": saved["loss"] * (SCORE_UNIT // _FORMAT_1_UNIT),
+        "loss": saved["loss"] * (SCORE_UNIT // _EARLIER_UNIT),
         "acc": 100 * SCORE_UNIT * saved["right"],
     }
     if has_personal:

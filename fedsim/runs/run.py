@@ -83,7 +83,8 @@ class Run:
         if "round" in last:
             facts.append(f"round {last['round']:.0f}")
         scoring = self.scoring
-        for column in (f"test_{scoring.goal}", f"personal_{scoring.goal}"):
+        for scope in ("test", "personal") if "personal_loss" in last else ("test",):
+            column = f"{scope}_{scoring.goal}"
             if not np.isnan(last.get(column, np.nan)):
                 facts.append(scoring.phrase(column, last[column]))
         return f"<Run {', '.join(facts)}>"

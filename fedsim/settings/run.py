@@ -1,7 +1,7 @@
 """All the settings of one run, resolved from defaults, the algorithm's defaults, a config and flags."""
 
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,11 @@ from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
 from fedsim.models.settings import PretrainedSettings, SizeSettings
-from fedsim.needs import AVERAGING, Needs
 from fedsim.network.settings import NetworkSettings
-from fedsim.orders import Asynchronous, Blocking, order_of
+from fedsim.orders import order_of
 from fedsim.orders.named import NAMED, with_order
 from fedsim.settings import algorithms, tasks
+from fedsim.settings.combinations import check_combination
 from fedsim.settings.groups import (
     EngineSettings,
     ModelSettings,
@@ -30,7 +30,6 @@ from fedsim.settings.groups import (
 from fedsim.settings.layers import RIVALS, merge, settle_rivals, without_no
 from fedsim.settings.sources import SHORT, SWITCHES, Values, key_of, read_config, spell_out
 from fedsim.settings.stages import StageSettings
-from fedsim.settings.timing import check_timing, is_first_come
 from fedsim.tasks.settings import LossSettings
 from fedsim.util import usercode
 from fedsim.util.fields import convert, flag, types_of
@@ -60,7 +59,25 @@ _OPTIONAL = {field.name for group in GROUPS.values() for field in fields(group) 
 # Other simulators' names, which are too unlike fedsim's for the nearest spelling to help.
 _ELSEWHERE = {"algorithm": "algo", "strategy": "algo", "learning_rate": "lr", "local_steps": "tau"}
 _ELSEWHERE |= dict.fromkeys(["accumulate", "grad_accum", "gradient_accumulation_steps"], "micro_batch")
-_RESERVED = {*TYPES, *SHORT, *SWITCHES, "algo", "config", "resume", "allow_changed_code", "help"}
+_FIRST_FLAGS = """
+    clients cohort client_dropout tau local_epochs epochs rounds batch_size weighting seed optimizer
+    momentum nesterov weight_decay keep_momentum clip_grad lr schedule warmup_epochs scale_lr
+    dataset data_dir partition val_fraction augment normalize train_samples test_samples model
+    eval_every swa_start compress error_feedback aggregate faulty fault fault_scale dp_clip dp_noise
+    dp_epsilon dp_delta network topology step_time speed_spread jitter device workers backend
+    timeout precision engine wave deterministic out name checkpoint_every quiet tensorboard wandb
+"""
+"""Those of fedsim 0.1.0. An algorithm may have a flag with the name of any other, which it then hides."""
+_RESERVED = {
+    *_FIRST_FLAGS.split(),
+    *SHORT,
+    *SWITCHES,
+    "algo",
+    "config",
+    "resume",
+    "allow_changed_code",
+    "help",
+}
 
 
 @dataclass(frozen=True)
@@ -113,7 +130,7 @@ class RunSettings:
         """What `config.toml` holds. The folder is left out, so that the file can start another run."""
         values = {"algo": self.algo, **self.algorithm_values, **self.task_values}
         for group in GROUPS:
-            values |= vars(getattr(self, group))
+            values |= _without(vars(getattr(self, group)), self.algorithm_values)
         return {
             key: usercode.describe(value) if callable(value) else value
             for key, value in values.items()
@@ -157,10 +174,12 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     order = _order_in(layers, algorithm)
     algorithm = with_order(algorithm, order)
     _check_own_flags(algorithm)
-    task = tasks.settle(layers, taken={*_RESERVED, *TYPES, *types_of(algorithm)})
+    task = None
+    if "task" not in types_of(algorithm):
+        task = tasks.settle(layers, taken={*_RESERVED, *TYPES, *types_of(algorithm)})
     chosen = settle_rivals(merge(_checked(layer, algorithm, label, task) for layer in layers))
     # An algorithm's defaults may have changed since the run was stored.
-    defaults = {} if stored else _defaults(algorithm, label, chosen)
+    defaults = {} if stored else _defaults(algorithm, label, _without(chosen, types_of(algorithm)))
     values = settle_rivals(merge([defaults, chosen]))
     if order:
         values["order"] = order
@@ -169,8 +188,9 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     own = {field.name: values.get(field.name, field.default) for field in fields(algorithm)}
     for key, value in own.items():
         require(value is not MISSING, f"{label} needs {flag(key)}")
+    general = _without(values, own)
     groups = {
-        name: group(**{field.name: values[field.name] for field in fields(group) if field.name in values})
+        name: group(**{field.name: general[field.name] for field in fields(group) if field.name in general})
         for name, group in GROUPS.items()
     }
     settings = RunSettings(
@@ -187,84 +207,8 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     return replace(settings, algorithm_values=own | spelled)
 
 
-def check_combination(settings: RunSettings) -> None:
-    """Refuse settings that are each fine but cannot go together."""
-    name = settings.label
-    rounds = settings.rounds
-    optimizer = settings.optimizer
-    with usercode.user_errors(name):
-        algorithm = settings.algorithm
-        if rounds.clients:
-            algorithm.validate(rounds.clients)
-    order = order_of(algorithm)
-    order.check(settings)
-    check_timing(settings)
-    if rounds.clients:
-        cohort = order.arrivals if isinstance(order, Asynchronous) else rounds.cohort or rounds.clients
-        settings.stages.check_sizes(rounds.clients, cohort)
-    sampled = bool(rounds.client_dropout or (rounds.cohort and rounds.cohort < (rounds.clients or 0)))
-    if order_of(algorithm).keeps_model:
-        require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")
-    needs = Needs.of(algorithm)
-    if needs.lockstep:
-        require(
-            not order_of(algorithm).keeps_model and not needs.personal_layers,
-            f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
-        )
-        require(
-            not settings.stages.dp_clip or rounds.tau == 1,
-            f"{name} sends at every step, and privacy is accounted once a round; use --tau 1",
-        )
-        needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
-    require(
-        not (optimizer.micro_batch and ("loss" in needs.hooks or needs.passes & {"batch", "second_batch"})),
-        f"{name}'s own loss or passes take the whole batch at once; leave out --micro-batch",
-    )
-    if needs.reach:
-        require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")
-        require(
-            not (optimizer.keep_momentum and optimizer.momentum),
-            f"{name} is only right when momentum is reset each round; use --no-keep-momentum",
-        )
-    if algorithm.pools_data:
-        stages = settings.stages
-        require(
-            not (stages.compress or stages.robust or stages.faulty or stages.dp_clip or rounds.select),
-            f"{name} has no clients to choose and no messages; leave out --select and the stages",
-        )
-        require(
-            type(order) is Blocking and not settings.model.finetune and not is_first_come(settings),
-            f"{name} has no clients to wait for or to fine-tune",
-        )
-    if rounds.select or "select" in needs.hooks:
-        _check_selection(settings, needs)
-    settings.stages.check_against(algorithm, name, rounds.weighting)
-
-
-def _check_selection(settings: RunSettings, needs: Needs) -> None:
-    rounds = settings.rounds
-    chooser = "--select" if rounds.select else f"{settings.label}'s `select`"
-    require(
-        not (rounds.select and "select" in needs.hooks),
-        f"{settings.label} chooses its own cohort; leave out --select",
-    )
-    require(
-        rounds.cohort and rounds.cohort != rounds.clients,
-        f"{chooser} chooses some of the clients for each round; give a --cohort below --clients",
-    )
-    require(
-        type(order_of(settings.algorithm)) is Blocking,
-        f"{chooser} needs rounds in which the server waits for all of a cohort that it has chosen",
-    )
-    require(
-        not settings.stages.dp_clip,
-        f"privacy rests on a random cohort, and {chooser} chooses one by the clients' data",
-    )
-    if rounds.select:
-        require(
-            not needs.personal_layers and "local_model" not in needs.hooks,
-            f"--select ranks clients by the global model's loss, and {settings.label}'s have their own",
-        )
+def _without(values: Values, keys: Collection[str]) -> Values:
+    return {key: value for key, value in values.items() if key not in keys}
 
 
 def _read_layers(given: Mapping[str, Any]) -> list[Values]:
@@ -298,8 +242,10 @@ def _take_algorithm(layers: list[Values]) -> Any:
 
 def _order_in(layers: list[Values], algorithm: type[Algorithm]) -> str | None:
     """The strongest --order. A plug-in may have a flag of that name."""
-    order = convert("order", str, merge(layers).get("order"))
-    return None if order is None or "order" in types_of(algorithm) else choose("order", order, NAMED)
+    order = merge(layers).get("order")
+    if order is None or "order" in types_of(algorithm):
+        return None
+    return choose("order", convert("order", str, order), NAMED)
 
 
 def _own_types(spec: Any) -> dict[str, Any]:

@@ -115,6 +115,7 @@ class Federation:
             down=means * (weights + statistics),
             mode=Lockstep.mode if in_lockstep else self.rounds.order.mode,
             summable=exchange.uplink.summable,
+            polled=len(self.selector.polled) if self.selector else 0,
         )
         return usual if in_lockstep else self.rounds.for_the_clock(usual)
 

@@ -130,6 +130,10 @@ def test_power_of_choice_among_all_takes_the_worst(given, tmp_path):
         assert cohort == sorted(np.argsort(losses)[2:])
         reference.local_round(number, cohort)
     assert_same(found, reference.server.state_dict())
+    last = fedsim.Run(tmp_path / "run").metrics.iloc[-1]
+    model = 8 * sum(value.numel() for value in found.values() if value.is_floating_point())
+    assert last.bytes_down == 3 * 4 * model
+    assert last.bytes_up == 3 * (2 * model + 4 * 4)
 
 
 def test_power_of_choice_without_a_choice_samples_by_size(given, tmp_path):

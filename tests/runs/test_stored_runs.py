@@ -11,6 +11,7 @@ from running import STORED
 
 import fedsim
 from fedsim.cli.main import main
+from fedsim.runs.history import History
 
 NAMES = ["blocking", "overlapped", "fedbn", "compressed", "private", "interrupted"]
 # One CPU's kernels round differently from another's.
@@ -36,7 +37,7 @@ def resume(name, tmp_path):
 def scores(metrics, measure):
     """The released code gave FedBN's personal figures as test figures."""
     personal = f"personal_{measure}"
-    return metrics[personal if personal in metrics else f"test_{measure}"].tolist()
+    return metrics[personal if "personal_loss" in metrics else f"test_{measure}"].tolist()
 
 
 def close_to(values):
@@ -66,7 +67,7 @@ def test_a_stored_run_resumes_to_the_result_of_the_released_code(name, tmp_path)
     run = resume(name, tmp_path)
     found, expected = run.metrics, released_metrics(name)
     assert run.status == "done"
-    assert run.info["format"] == 2
+    assert run.info["format"] == 3
     for column in ("round", "samples", "lr", "train_loss", "drift", "bytes_up", "sim_s"):
         assert found[column].tolist() == close_to(expected[column]), column
     assert scores(found, "loss") == close_to(expected["test_loss"])
@@ -77,6 +78,11 @@ def test_a_stored_run_resumes_to_the_result_of_the_released_code(name, tmp_path)
         atol=TOLERANCE,
     )
     assert (run.path / "model_swa.pt").exists() == (name == "compressed")
+
+
+def test_totals_of_format_2_keep_their_value():
+    saved = {"round": 3, "samples": 10, "scores": {"loss": 15 * 2**20, "acc": 700 * 2**20}, "rows": []}
+    assert History.restore(saved, has_personal=False).mean_scores() == {"loss": 1.5, "acc": 70}
 
 
 def test_a_stored_private_run_resumes_with_its_rows_and_its_budget(tmp_path):

@@ -51,7 +51,8 @@ class View:
     def of(self, run: Record) -> list["View"]:
         """This run's curve and, if that scores the global model, the same one of the clients' own models."""
         y = self.y or run.headline
-        return [replace(self, y=column) for column in (y, personal_column(y)) if column]
+        twin = personal_column(y) if run.shows_personal else None
+        return [replace(self, y=column) for column in (y, twin) if column]
 
     def shows(self, run: Record) -> bool:
         """Whether the figure has a curve of this run, in any panel."""
