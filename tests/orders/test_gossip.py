@@ -94,7 +94,7 @@ def test_sgp_on_an_irregular_one_way_graph(lab):
 
 def test_sgp_reaches_the_plain_mean_once_the_steps_stop(lab):
     graph = write_graph(lab.folder / "edges.txt", ONE_WAY, " -> ")
-    flags = {"local_epochs": 1, "schedule": "1 1e-300", "model": bare}
+    flags = {"local_epochs": 1, "batch_size": 64, "schedule": "1 1e-300", "model": bare, "engine": "tuned"}
     run = lab.run("sgp", graph=graph, rounds=50, **flags)
     assert_same(model_of(run), lab.loops("dpsgd", rounds=1, **flags).gossip("dpsgd", [np.eye(6)]), 1e-8)
     assert run.metrics.drift.iloc[-1] < 1e-7
@@ -106,12 +106,14 @@ def test_sgp_is_dpsgd_on_the_exponential_graph(lab):
 
 
 def test_tracking_is_the_same_on_any_placement_and_after_a_resume(lab):
-    flags = {"deterministic": True, "eval_every": 1}
+    flags = {"deterministic": True, "eval_every": 1, "network": "1Mbps,20ms"}
     whole = lab.run("tracking", **flags)
     assert_same(model_of(whole), lab.loops("tracking").gossip("tracking", [shifts(6, [1, -1])]))
     corrections = kept(whole, "server/state/y") - kept(whole, "state/u")
     assert corrections.sum(0).abs().max() < 1e-12 < corrections.abs().max()
     assert whole.metrics.bytes_up.iloc[-1] == 5 * 12 * 2 * MODEL_BYTES
+    # Two messages of two models each share a client's link.
+    assert whole.metrics.sim_s.iloc[-1] == pytest.approx(5 * (3 * 0.01 + 0.02 + 4 * MODEL_BYTES / 125e3))
 
     half = lab.run("tracking", **flags, rounds=2, workers=3)
     fedsim.run(resume=half.path, rounds=5, workers=2, model=lab.given("tracking")["model"], quiet=True)
@@ -126,8 +128,8 @@ def convex(input_shape=None, classes=None):
 
 
 def test_tracking_is_the_textbook_form_and_ends_at_the_optimum_where_dpsgd_does_not(lab):
-    flags = {"model": convex, "tau": 1, "batch_size": 64, "momentum": 0.0, "weight_decay": 1.0}
-    flags |= {"lr": 0.05, "schedule": "constant", "eval_every": 1000}
+    flags = {"model": convex, "tau": 1, "batch_size": 64, "momentum": 0.0, "weight_decay": 3.0}
+    flags |= {"lr": 0.05, "schedule": "constant", "engine": "tuned"}
     loops = lab.loops("tracking", **flags)
     mix = torch.tensor(shifts(6, [1, -1]))
 
@@ -144,7 +146,7 @@ def test_tracking_is_the_textbook_form_and_ends_at_the_optimum_where_dpsgd_does_
     torch.testing.assert_close(kept(lab.run("tracking", **flags), "weights"), x)
 
     def distance_from_optimum(algo):
-        x = kept(lab.run(algo, **flags, rounds=200), "weights")
+        x = kept(lab.run(algo, **flags, rounds=80), "weights")
         return max(gradients(row.repeat(6, 1)).mean(0).norm() for row in x)
 
     assert distance_from_optimum("tracking") < 1e-4 < 1e-2 < distance_from_optimum("dpsgd")
@@ -181,7 +183,7 @@ def test_a_graphs_file_is_found_from_any_folder_and_may_not_change(lab, monkeypa
     run = lab.run("dpsgd", graph="edges.txt", model="linear", rounds=1)
     monkeypatch.chdir(run.path)
     write_graph(lab.folder / "edges.txt", [*TWO_WAY, (5, 0)])
-    with pytest.raises(Exception, match="other edges than when this run began"):
+    with pytest.raises(BadInput, match="other edges than when this run began"):
         fedsim.run(resume=run.path, rounds=2, quiet=True)
 
 
