@@ -9,6 +9,7 @@ from fedsim.engine.facts import ModelFacts
 from fedsim.errors import require
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import Placement
+from fedsim.orders import Gossip, Hierarchical, order_of
 from fedsim.process import machine
 from fedsim.startup.build import AlgorithmState
 from fedsim.startup.feeds import data_bytes, is_streamed
@@ -114,6 +115,17 @@ class Footprint:
         trained = plan.clients * (1 - max(1 - plan.participation, 0) ** plan.rounds)
         return int((trained + plan.cohort_size) * self.state.schema.kept_bytes)
 
+    def of_order(self, workers: int) -> int:
+        """Bytes that all workers hold for gossip's messages, or for the servers of a hierarchy's groups."""
+        order = order_of(self.experiment.settings.algorithm)
+        message = 4 * self.state.uplink.layout.length
+        if isinstance(order, Gossip):
+            return self.experiment.plan.clients * message
+        if isinstance(order, Hierarchical):
+            server = sum(tensor.nbytes for tensor in self.state.server.tensors().values())
+            return workers * order.groups * (server + message)
+        return 0
+
     def wave(self, workers: int, room: GpuRoom | None) -> int:
         """How many clients one worker trains at once, where nothing is timed."""
         is_large = room is not None and self.client >= _GPU_CLIENT
@@ -144,7 +156,7 @@ class Footprint:
             # The estimate leaves out patches and each stream's scratch. Their trial stayed below this.
             peak = max(peak, room.wave_peak)
         left = room.free - peak - room.evaluation
-        return self.stored / workers < 0.75 * left
+        return (self.stored + self.of_order(workers)) / workers < 0.75 * left
 
     def check(self, placement: Placement) -> None:
         """Refuse a run that cannot fit, with the largest part of it and what would shrink that."""
@@ -160,6 +172,7 @@ class Footprint:
             "frozen weights, which each worker holds; lower --workers": workers * self.facts.frozen_bytes,
             "messages in flight; lower --concurrency": 2 * in_flight * self.state.uplink.layout.length * 4,
             "messages that the server compares; lower --cohort": messages,
+            "neighbours' messages or groups' servers; lower --clients or --groups": self.of_order(workers),
         }
         # A checkpoint brings every worker's clients to the first.
         remedy = "state that clients keep; lower --clients, or keep less (momentum, controls, error feedback)"

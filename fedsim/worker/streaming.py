@@ -114,8 +114,10 @@ class StreamingWorker(RoundWorker):
         """Over the steps between the fragment's turn in this round and the one before."""
         turn = self.order.turns(self.tau)[fragment]
         steps = np.array([self.tau])
-        earlier = self._plan.rates(round_index - 1, steps)[turn:, 0] if round_index else []
-        return float(np.mean([*earlier, *self._plan.rates(round_index, steps)[:turn, 0]]))
+        rates = self._plan.rates(round_index, steps)[:turn]
+        if round_index:
+            rates = np.concatenate([self._plan.rates(round_index - 1, steps)[turn:], rates])
+        return float(rates.mean())
 
     def blend(self, fragment: int, own_part: float) -> None:
         for wave in self.waves():
@@ -140,7 +142,7 @@ class StreamingWorker(RoundWorker):
         return replace(usual, fragments=tuple(timed))
 
     def _own_state(self) -> Rows:
-        state = {}
+        state: Rows = {}
         for fragment, exchange in zip(self._fragments, self._exchanges, strict=True):
             state |= {
                 f"{exchange.uplink.name}/state/{name}": each for name, each in fragment.own_state.items()
