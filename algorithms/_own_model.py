@@ -25,7 +25,9 @@ class OwnModel(FedAvg):
         clients.state["is_new"] = clients.x.new_ones(1, 1).bool()
 
     def receive(self, clients: Clients, server: Server) -> None:
-        clients.state["v"], clients.state["statistics"] = OwnModel.local_model(self, clients, server)
+        is_new = clients.state["is_new"].to(clients.x.dtype)
+        clients.state["v"].lerp_(clients.x, is_new)
+        clients.state["statistics"].lerp_(clients.statistics, is_new)
         clients.state["is_new"].fill_(False)
 
     def local_model(self, clients: Clients, server: Server) -> tuple[Tensor, Tensor]:

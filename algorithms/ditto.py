@@ -24,6 +24,5 @@ class Ditto(OwnModel):
     """How strongly v is drawn to the global model."""
 
     def correct(self, clients: Clients, server: Server) -> None:
-        v = clients.state["v"]
-        grad = clients.batch.gradient(v, clients.state["statistics"])
-        v.lerp_(server.x, self.lam * clients.lr).addcmul_(grad, clients.lr, value=-1)
+        state = clients.state
+        clients.batch.descend(state["v"], clients.lr, state["statistics"], towards=server.x, pull=self.lam)

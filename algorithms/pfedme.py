@@ -40,6 +40,5 @@ class PFedMe(OwnModel):
         for step in range(self.inner):
             # A batch counts once in v's statistics.
             statistics = clients.state["statistics"] if step == 0 else None
-            grad = clients.batch.gradient(v, statistics)
-            v.lerp_(clients.x, self.personal_lr * self.lam).sub_(grad, alpha=self.personal_lr)
+            clients.batch.descend(v, self.personal_lr, statistics, towards=clients.x, pull=self.lam)
         clients.grad.copy_(clients.x).sub_(v).mul_(self.lam)

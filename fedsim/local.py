@@ -57,6 +57,19 @@ class LocalBatch(Protocol):
         The pass updates the [n, S] `statistics`, if it is given any.
         """
 
+    def descend(
+        self,
+        x: Tensor,
+        lr: Tensor | float,
+        statistics: Tensor | None = None,
+        towards: Tensor | None = None,
+        pull: float = 0.0,
+    ) -> None:
+        """x <- x - lr * (gradient(x) + pull * (x - towards)), in place, for [n, P] weights.
+
+        It is faster than writing that out, since dense layers never store their gradient.
+        """
+
 
 class LocalData:
     """The runtime's side of `Clients`, which has the docstrings. It refuses all that no subclass answers."""

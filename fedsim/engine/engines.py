@@ -107,10 +107,12 @@ class Engine(ABC):
         into: list[Tensor],
         descend: Tensor | None = None,
         objective: Objective | None = None,
+        after_backward: Callable[[], None] | None = None,
     ) -> Outcome:
         """Write the gradient of each client's mean loss. Filler counts for nothing.
 
         Given the [client, 1] rates of plain gradient descent, dense layers may take their step at once.
+        `after_backward` is called before that, when the pass no longer needs the weights.
         """
         task = self.layout.forward.task
         with torch.enable_grad(), self.bound(views) as weights:
@@ -129,6 +131,8 @@ class Engine(ABC):
         copy_together(
             (view, grad.to_dense()) for view, grad in zip(into, grads, strict=True) if grad is not None
         )
+        if after_backward:
+            after_backward()
         untouched = []
         for number, slot in enumerate(self.layout.slots["weights"]):
             factors = self._factors(weights[number])

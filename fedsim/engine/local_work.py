@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim.algorithm import Clients
 from fedsim.engine.client_data import ClientData
-from fedsim.engine.engines import Outcome
+from fedsim.engine.engines import Outcome, Tuned
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.passes import ForwardPass, Passes
 from fedsim.engine.step_batch import StepBatch
@@ -64,6 +64,12 @@ class LocalWork:
         hooks.hides_rows = optimizer.is_plain_descent and not facts.edits_gradient
         self.layout = passes.engine.layout
         self.tables: defaultdict[WaveRows, _Tables] = defaultdict(_Tables)
+
+    @property
+    def may_step_early(self) -> bool:
+        """Whether dense layers of a second model may take their step without storing their gradient."""
+        changes_gradient = self.optimizer.settings.clip_grad or "loss" in self.hooks.defined
+        return isinstance(self.passes.engine, Tuned) and not self.layout.has_personal and not changes_gradient
 
     def seat(self, wave: Wave) -> None:
         """Note who is in the wave's rows. Its hooks then see clients that have finished their steps."""
@@ -192,7 +198,7 @@ class Step(_Starting):
         batch = self._batch if name == "batch" else self._second_batch
         own = self._own if name == "batch" else None
         gradient = None if self._own else self._further_gradient
-        return StepBatch(self._work.passes, batch, own, self.model_at, gradient)
+        return StepBatch(self._work.passes, batch, own, self.model_at, gradient, self._work.may_step_early)
 
     def log(self, name: str, values: Tensor) -> None:
         names = self._work.facts.step_logs

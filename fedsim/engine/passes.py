@@ -1,6 +1,6 @@
 """Forward and backward passes at other weights than those that the clients train."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.algorithm import head
-from fedsim.engine.engines import Engine, Objective, Plain
+from fedsim.engine.engines import Engine, Objective, Outcome, Plain
+from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.stacked.tensor import Stacked
 from fedsim.errors import require
+from fedsim.settings.groups import OptimizerSettings
 from fedsim.state.layout import Layout
 from fedsim.tasks.batch import Batch
 from fedsim.util.tensors import Rows
+
+_PLAIN_DESCENT = RowOptimizer(OptimizerSettings(momentum=0.0, weight_decay=0.0))
 
 
 @dataclass
@@ -95,6 +99,17 @@ class Passes:
         self, model: Rows, batch: Batch, objective: Objective | None = None
     ) -> tuple[Tensor, Tensor]:
         """The gradient of all weights, and the statistics that the pass has led to."""
+        grad, buffers, _ = self._backward(model, batch, objective=objective)
+        return grad, buffers
+
+    @torch.no_grad()
+    def descend(self, model: Rows, batch: Batch, rates: Tensor, after_backward: Callable[[], None]) -> Tensor:
+        """Move the model's weights by a step of plain descent. Returns the statistics."""
+        grad, buffers, outcome = self._backward(model, batch, descend=rates, after_backward=after_backward)
+        _PLAIN_DESCENT.step(model["weights"], grad, {}, rates, outcome.untouched)
+        return buffers
+
+    def _backward(self, model: Rows, batch: Batch, **options: Any) -> tuple[Tensor, Tensor, Outcome]:
         layout = self._layout
         statistics = {kind: model[kind].clone() for kind in ("buffers", "counters")}
         weights = model["weights"]
@@ -103,8 +118,8 @@ class Passes:
         grad = weights.new_empty(weights.shape)
         into = [slot.view(grad) for slot in layout.slots["weights"]]
         views = layout.views({"weights": weights, **statistics})
-        self.engine.gradient(views, self.own_copy(batch), into, objective=objective)
-        return grad, statistics["buffers"]
+        outcome = self.engine.gradient(views, self.own_copy(batch), into, **options)
+        return grad, statistics["buffers"], outcome
 
 
 def require_rows(values: object, clients: int, width: int, what: str) -> None:

@@ -1,5 +1,6 @@
 """The stacked engine with patches in place of its narrow grouped convolutions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -21,9 +22,10 @@ class Patched(Tuned):
         into: list[Tensor],
         descend: Tensor | None = None,
         objective: Objective | None = None,
+        after_backward: Callable[[], None] | None = None,
     ) -> Outcome:
         with patches.preferred():
-            return super().gradient(views, batch, into, descend, objective)
+            return super().gradient(views, batch, into, descend, objective, after_backward)
 
 
 def has_narrow_kernel(layout: Layout) -> bool:

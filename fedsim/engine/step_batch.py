@@ -25,8 +25,10 @@ class StepBatch:
     _passes: Passes
     _batch: Batch
     _own: ForwardPass | None
-    _model_at: Callable[[Tensor, Tensor | None], Rows]
+    _model_at: Callable[[Tensor, Tensor | None, bool], Rows]
     _gradient: Callable[[Batch, Tensor, Tensor | None], Tensor] | None
+    _may_step_early: bool
+    """Whether a further gradient is the engine's own, for rows that are given whole."""
 
     @property
     def data(self) -> dict[str, Tensor]:
@@ -41,7 +43,7 @@ class StepBatch:
 
     def forward(self, x: Tensor | None = None, statistics: Tensor | None = None) -> ForwardPass:
         if x is not None:
-            return self._passes.frozen(self._model_at(x, statistics), self._batch)
+            return self._passes.frozen(self._model_at(x, statistics, False), self._batch)
         if self._own is None:
             raise BadInput(NO_OWN_PASS)
         return self._own
@@ -53,3 +55,25 @@ class StepBatch:
         if self._gradient is None:
             raise BadInput(NO_GRADIENT)
         return self._gradient(self._batch, x, statistics)
+
+    def descend(
+        self,
+        x: Tensor,
+        lr: Tensor | float,
+        statistics: Tensor | None = None,
+        towards: Tensor | None = None,
+        pull: float = 0.0,
+    ) -> None:
+        def draw_near() -> None:
+            if towards is not None:
+                x.lerp_(towards, pull * lr)
+
+        rates = lr.expand(len(x), 1) if isinstance(lr, Tensor) else x.new_full((len(x), 1), lr)
+        if self._gradient and self._may_step_early and x.stride(1) == 1:
+            buffers = self._passes.descend(self._model_at(x, statistics, True), self._batch, rates, draw_near)
+            if statistics is not None:
+                statistics.copy_(buffers)
+            return
+        grad = self.gradient(x, statistics)
+        draw_near()
+        x.addcmul_(grad, rates, value=-1)

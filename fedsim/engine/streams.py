@@ -35,8 +35,9 @@ class SideBySide(Plain):
         into: list[Tensor],
         descend: Tensor | None = None,
         objective: Objective | None = None,
+        after_backward: Callable[[], None] | None = None,
     ) -> Outcome:
-        assert objective is None, "an objective takes all rows at once"
+        assert objective is None and after_backward is None, "these take all rows at once"
         clients = batch.clients
         if clients == 1:
             return super().gradient(views, batch, into, descend)

@@ -190,3 +190,16 @@ class MadeUpBatch:
     def gradient(self, x: Tensor, statistics: Tensor | None = None) -> Tensor:
         require(self.local.hook != "loss", NO_GRADIENT)
         return self.local.weights(x, statistics).cos()
+
+    def descend(
+        self,
+        x: Tensor,
+        lr: Tensor | float,
+        statistics: Tensor | None = None,
+        towards: Tensor | None = None,
+        pull: float = 0.0,
+    ) -> None:
+        require(
+            x.ndim == 2 and len(x) == len(self.real), "descend() takes weights with a row for each client"
+        )
+        x -= lr * (self.gradient(x, statistics) + (0 if towards is None else pull * (x - towards)))

@@ -330,6 +330,9 @@ class Quadratics:
     def gradient(self, x, statistics=None):
         return self.curvature * (x - self.optimum)
 
+    def descend(self, x, lr, statistics, towards, pull):
+        x -= lr * (self.gradient(x, statistics) + pull * (x - towards))
+
     def correct(self):
         self.grad = self.gradient(self.x)
         self.algorithm.correct(self, self.server)

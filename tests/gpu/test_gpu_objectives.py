@@ -18,6 +18,7 @@ SHORT |= {"batch_size": 8, "lr": 0.01, "precision": "fp32"}
     [
         {"algo": "moon", "model": "cnn", "lr": 0.001},
         {"algo": "fedsam", "adaptive": True},
+        {"algo": "ditto", "momentum": 0, "weight_decay": 0},
         {"algo": "fedlc"},
         {"algo": "fedproto"},
     ],
