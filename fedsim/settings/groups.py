@@ -137,12 +137,12 @@ class RateSettings:
     models)."""
     schedule: str = "cosine"
     """constant, cosine, or pairs of epoch and factor such as: 150 0.1 250 0.1."""
-    min_lr: float | None = None
-    """The rate at which the cosine ends (default: 0)."""
     warmup_epochs: float | None = None
     """Linear warm-up; 0 turns it off (default: with cosine or --scale-lr, 15% of the run up to 5)."""
     scale_lr: bool = False
     """Make the peak rate lr x batch x clients / 128, warming up from lr."""
+    min_lr: float | None = None
+    """The rate at which the cosine ends (default: 0)."""
 
     def __post_init__(self) -> None:
         positive(self, "lr")
