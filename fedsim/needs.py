@@ -56,9 +56,10 @@ class Needs:
 
     @staticmethod
     def of(algorithm: Algorithm) -> "Needs":
+        kind: type = type(algorithm)
         return Needs(
-            hooks=hooks_of(type(algorithm)),
-            passes=_passes_of(type(algorithm)),
+            hooks=hooks_of(kind),
+            passes=_passes_of(kind),
             reach=algorithm.needs_reach,
             mean=algorithm.needs_mean,
             classes=algorithm.needs_classes,

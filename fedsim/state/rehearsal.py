@@ -90,8 +90,9 @@ class _WatchedClients(Clients):
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in ("x", "grad"):
-            getattr(self, "reads", set()).add(name)
+        # They are first set before there are any `reads`.
+        if name in ("x", "grad") and hasattr(self, "reads"):
+            self.reads.add(name)
         object.__setattr__(self, name, value)
 
 
