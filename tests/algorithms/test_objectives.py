@@ -7,7 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from objective_reference import COMMON, OBJECTIVES, SKEWED, ObjectiveReference, write_classes
+from objective_reference import (
+    COMMON,
+    OBJECTIVES,
+    SKEWED,
+    ObjectiveReference,
+    features_and_logits,
+    write_classes,
+)
 from reference import assert_same, bare, normed
 from torch import nn
 
@@ -18,6 +25,7 @@ from fedsim.algorithms.fedntd import FedNTD
 from fedsim.algorithms.fedproto import FedProto
 from fedsim.algorithms.fedsam import FedSAM
 from fedsim.algorithms.moon import Moon
+from fedsim.evaluation.per_client import PerClient
 
 EVEN = ((4, 4, 4), (6, 6, 6))
 
@@ -117,6 +125,22 @@ def test_fedproto_without_its_term_trains_each_client_alone(lab, flags):
     # Three prototypes of 12 features, and whether each exists. No weight is charged.
     assert last.bytes_up == last["round"] * 4 * (3 * 12 + 3) * 8
     assert last.bytes_down == last["round"] * 4 * (3 * 12 * 8 + 3)
+
+
+def test_fedproto_is_scored_by_its_prototypes(lab):
+    given = lab.given("fedproto", lr=0.002)
+    run = lab.run(given)
+    reference = lab.assert_follows_reference(run, given)
+    data = np.load(given["dataset"])
+    owners = PerClient(reference.experiment).owners(reference.experiment.dataset.test)
+    prototypes = torch.stack([reference.prototypes[label] for label in range(3)])
+    by_prototype, by_head = [], []
+    for x, y, owner in zip(torch.tensor(data["x_test"]).double(), data["y_test"], owners, strict=True):
+        features, logits = features_and_logits(reference.models[owner], x[None])
+        by_prototype.append(torch.cdist(features, prototypes).argmin() == y)
+        by_head.append(logits.argmax() == y)
+    assert sum(by_prototype) != sum(by_head)
+    assert run.metrics.personal_acc.iloc[-1] == pytest.approx(100 * np.mean(by_prototype))
 
 
 def test_fedproto_predicts_the_nearest_prototype_that_exists():
