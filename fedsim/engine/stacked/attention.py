@@ -12,6 +12,7 @@ from fedsim.engine.stacked.tensor import Operand, Stacked, aligned, clients_of, 
 
 _MOST_KEYS = 512
 """With more, the scores take too much memory, and torch's fused kernel is used, which never stores them."""
+_BF16_VECTOR = 32
 
 
 @rule(F.scaled_dot_product_attention)
@@ -39,8 +40,8 @@ def _scaled_dot_product_attention(
     if keys.shape[-2] > _MOST_KEYS and ndim > 2:
         return Stacked(_fused(queries, keys, values, mask, dropout_p, is_causal, scale))
     scores = tokens.dense(queries.flatten(0, -3), keys.flatten(0, -3), None).unflatten(0, leading)
-    # A CPU's softmax is several times slower in bf16 unless the keys fill whole vectors.
-    if scores.is_cpu and dtype == torch.bfloat16:
+    # A CPU's dropout is slow in bf16, and so is its softmax unless the keys fill whole vectors.
+    if scores.is_cpu and dtype == torch.bfloat16 and (dropout_p or keys.shape[-2] % _BF16_VECTOR):
         scores = scores.float()
     weights = _weights(scores, mask, is_causal, queries.shape[-1] ** -0.5 if scale is None else scale)
     if dropout_p:
