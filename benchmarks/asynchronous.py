@@ -6,6 +6,7 @@
 `speed` gives samples a second for FedAvg, FedBuff and FedAsync, and for FedBuff on APPFL's simulator if
 that interpreter has `appfl` and can import fedsim. All keep 50 clients at work and train the same number
 of them; the first third of a run is not timed. APPFL runs in a network namespace that has only loopback.
+FedBuff's buffer is 10, and in one more run as large as FedAvg's cohort.
 `memory` gives FedBuff's peak over all of its processes, for few and many clients and at two concurrencies.
 """
 
@@ -38,6 +39,7 @@ Command = Callable[[str, int], list[str]]
 
 def fedsim_command(args: argparse.Namespace, flags: dict[str, Any], folder: str, seed: int) -> list[str]:
     per_round = {"fedavg": CONCURRENCY, "fedbuff": BUFFER, "fedasync": 1}[flags["algo"]]
+    per_round = flags.get("buffer", per_round)
     rounds = args.arrivals // per_round
     usual = {"config": "device", "speed_spread": 1, "rounds": ROWS * rounds, "eval_every": rounds}
     usual |= {"test_samples": 100, "seed": seed, "out": folder}
@@ -96,6 +98,8 @@ def speed(args: argparse.Namespace) -> None:
     contenders: dict[str, Command] = {
         algo: partial(fedsim_command, args, {"algo": algo}) for algo in ("fedavg", "fedbuff", "fedasync")
     }
+    like_fedavg = {"algo": "fedbuff", "buffer": CONCURRENCY}
+    contenders[f"fedbuff, buffer {CONCURRENCY}"] = partial(fedsim_command, args, like_fedavg)
     finds_appfl = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('appfl'))"
     if subprocess.call([args.peer_python, "-c", finds_appfl]):
         print(f"Skipping APPFL, which {args.peer_python} does not have", file=sys.stderr)

@@ -46,6 +46,7 @@ def check_timing(settings: Any) -> None:
             "select" not in Needs.of(settings.algorithm).hooks,
             f"{name} chooses its own cohort, which does not go with {cause}",
         )
+        require(not rounds.select, f"--select chooses the cohort, which does not go with {cause}")
 
 
 def _limit(settings: Any) -> str | None:

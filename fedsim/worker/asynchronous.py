@@ -161,17 +161,23 @@ class AsynchronousWorker(TimedWorker):
         exchange = self.exchange
         exchange.clear()
         shares = self._plan.shares(self._cohort)
+        weights = np.array([self.order.weight(trip.staleness) for trip in self._interval.arrived.values()])
+        uplink = exchange.uplink
+        if not uplink.holds_messages and len(uplink.vectors) == len(uplink.layout.shapes):
+            # The running sum weighs them in passing.
+            shares = shares * weights
+            weights = np.ones(len(shares))
         shares_there = upload(shares, exchange.reducer.like.device)
         origins = self._origins()
         scores = []
         samples = 0
-        for place, (job, trip) in enumerate(self._interval.arrived.items()):
+        for place, job in enumerate(self._interval.arrived):
             if job not in self._in_flight.parcels:
                 continue
             message, own_scores = self._in_flight.take(job)
             for start, values in origins.items():
                 message[start : start + values.shape[1]].sub_(values[0])
-            self._weigh(message, self.order.weight(trip.staleness))
+            self._weigh(message, float(weights[place]))
             one = slice(place, place + 1)
             exchange.add_pieces(self._cohort[one], shares[one], shares_there[one], {0: message[None]})
             scores.append(own_scores)

@@ -19,7 +19,7 @@ WORKERS: dict[type, type[RoundWorker]] = {
 
 
 def worker_for(order: Order, plan: Plan) -> type[RoundWorker]:
-    """That of the order's nearest parent."""
+    """That of the order's nearest parent, unless the clock picks a synchronous round's clients."""
     if plan.first_come:
         return FirstComeWorker
     return next(WORKERS[parent] for parent in type(order).__mro__ if parent in WORKERS)

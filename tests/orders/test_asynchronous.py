@@ -242,6 +242,8 @@ def test_a_changed_file_of_profiles_is_refused_on_resume(timed, run):
         ({"algo": "overlap", "order": "buffered"}, "an order of its own"),
         ({"algo": "fedavg", "overselect": 1.3}, "starts no more than"),
         ({"algo": "fedavg", "overselect": 0.5}, "at least 1"),
+        ({"algo": "fedavg", "cohort": 2, "select": "power:3", "deadline": 1}, "--select"),
+        ({"algo": "fedavg", "cohort": 2, "select": "power:3", "availability": 0.5}, "--select"),
         ({"algo": "localsgd", "deadline": 1}, "--topology server"),
         ({"algo": "fedavg", "availability": 0.5, "dp_clip": 1, "dp_noise": 0}, "favours some clients"),
         ({"algo": "localsgd", "server_bandwidth": "1Gbps"}, "a ring has no server"),
