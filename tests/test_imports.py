@@ -81,8 +81,9 @@ def test_an_import_against_the_order_is_found(tmp_path, statement, depth):
 
 def test_algorithms_stand_on_the_interface_alone():
     needs = MODULES.keys() & {name for path in ROOT.glob("algorithms/*.py") for name in imported_by(path)}
-    assert {name.split(".")[1] for name in needs} == {"algorithm", "algorithms", "errors", "orders"}
-    assert MODULES.keys() & set(imported_by(MODULES["fedsim.algorithm"])) == {"fedsim.errors", "fedsim.local"}
+    assert {name.split(".")[1] for name in needs} == {"algorithm", "algorithms", "cohort", "errors", "orders"}
+    interface = {"fedsim.errors", "fedsim.local", "fedsim.cohort"}
+    assert MODULES.keys() & set(imported_by(MODULES["fedsim.algorithm"])) == interface
 
 
 def test_the_parents_packages_import_no_torch():

@@ -89,7 +89,7 @@ class Contract:
             # All clients send a fragment after the same step.
             tau = max(tau, order.fragments, order.delay + 1)
             steps = {"tau": tau}
-        self._long = common | {"tau": tau, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
+        self._long: dict[str, Any] = common | {"tau": tau, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
         order = order_of(resolve(self._long).algorithm)
         if isinstance(order, Asynchronous):
             # As much local work, where a round has fewer messages.

@@ -139,7 +139,7 @@ class Table:
 
     def _results(self, per_client: bool) -> list[str]:
         runs = self.comparison.runs
-        scopes = _SCOPES + _CLIENT_SCOPES if per_client else _SCOPES
+        scopes: tuple[str, ...] = _SCOPES + _CLIENT_SCOPES if per_client else _SCOPES
         if not any(run.shows_personal for run in runs):
             scopes = tuple(scope for scope in scopes if not scope.startswith("personal"))
         columns = []

@@ -97,8 +97,9 @@ class OwnModels:
 
     @cached_property
     def _rows(self) -> WaveRows:
-        unread = ("optimizer", "compressors", "gradient_compressors", "received")
-        schema = replace(self._store.schema, **{name: {} for name in unread})
+        schema = replace(
+            self._store.schema, optimizer={}, compressors={}, gradient_compressors={}, received={}
+        )
         return WaveRows(self._layout, schema, WaveShape(clients=1, steps=1, width=1, scores=1))
 
     def _beat(self) -> None:

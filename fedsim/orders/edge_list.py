@@ -34,7 +34,10 @@ def read_edges(path: Path, clients: int) -> set[Edge]:
             continue
         place = f"--graph {path}, line {number}"
         is_pair = len(words) == 2 and all(map(_is_number, words))
-        require(is_pair, f"{place}: {line.strip()!r} is not an edge. {_FORM}. Edges take no weights or other columns")
+        require(
+            is_pair,
+            f"{place}: {line.strip()!r} is not an edge. {_FORM}. Edges take no weights or other columns",
+        )
         sender, receiver = (_client(word, clients, place) for word in words)
         edges.add((sender, receiver))
         if _ARROW not in content:

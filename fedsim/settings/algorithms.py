@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fedsim.algorithm import FIRST_HOOKS, Algorithm, collect_fields
 from fedsim.errors import BadInput, require
@@ -117,7 +117,7 @@ def _checked(algorithm: type[Algorithm]) -> type[Algorithm]:
     with usercode.user_errors(f"cannot use {algorithm.__name__}"):
         collect_fields(algorithm)
     refuse_slips(algorithm, _NEVER_FLAGS)
-    refuse_uncalled(algorithm)
+    refuse_uncalled(cast(type, algorithm))
     return algorithm
 
 

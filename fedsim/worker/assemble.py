@@ -79,7 +79,8 @@ def assemble(
         "put back the file that they come from, or seed the generator that draws them",
     )
 
-    for name in sorted(helpers_of(type(server.hooks.algorithm))):
+    algorithm: type = type(server.hooks.algorithm)
+    for name in sorted(helpers_of(algorithm)):
         note(f"{server.hooks.name} calls `{name}` itself, so that is a helper, and not the hook of that name")
     graphs = make_graphs(settings, layout, state, note)
     choice = choose_way(spec, problem, state, graphs, group, earlier, note)

@@ -8,6 +8,9 @@ import torch
 from decentralised import DECENTRALISED
 from event_loop import ASYNCHRONOUS
 from reference import BASE, FLAGS, OVERLAPPED, UNEQUAL, Reference, assert_same, bare, normed, write_data
+from test_objectives import FLAGS as OBJECTIVES
+from test_personalised import FLAGS as PERSONALISED
+from test_server_rules import FLAGS as SERVER_RULES
 
 import fedsim
 from fedsim.settings import algorithms
@@ -30,7 +33,8 @@ def both(tmp_path):
 
 
 def test_every_built_in_has_a_reference():
-    assert sorted([*FLAGS, *ASYNCHRONOUS, *DECENTRALISED]) == sorted(algorithms.shipped())
+    elsewhere = [*ASYNCHRONOUS, *DECENTRALISED, *OBJECTIVES, *PERSONALISED, *SERVER_RULES, "central"]
+    assert sorted([*FLAGS, *elsewhere]) == sorted(algorithms.shipped())
 
 
 @pytest.mark.parametrize("algo", FLAGS)
