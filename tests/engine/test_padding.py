@@ -81,7 +81,7 @@ def assert_same_steps(rig):
 @pytest.mark.parametrize("middle", [mean_of_real, tokens_first, changes_in_place, without_gradient])
 def test_a_model_that_masks_its_padding_takes_the_same_steps_without_it(tmp_path, monkeypatch, middle):
     monkeypatch.setattr(padding, "_GRAIN", 4)
-    rig = Chosen(tmp_path, lambda shape, classes: Net(middle), texts(tmp_path), lr=0.01)
+    rig = Chosen(tmp_path, lambda shape, classes: Net(middle), texts(tmp_path), optimizer="sgd")
     assert rig.engine.skips_padding
     assert_same_steps(rig)
 
