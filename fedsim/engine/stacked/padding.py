@@ -180,6 +180,7 @@ def _fits(shape: torch.Size, target: torch.Size) -> bool:
     return all(size in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1], strict=False))
 
 
+_function: Rule
 RULES[F.embedding] = partial(_embedding, RULES[F.embedding])
 for _function in (F.linear, F.layer_norm, F.rms_norm, F.dropout, F.relu, *pointwise.CASTS):
     RULES[_function] = partial(_layer, _function, RULES[_function])
