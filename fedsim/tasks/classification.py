@@ -1,6 +1,7 @@
 """One class for each sample."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -15,13 +16,15 @@ from fedsim.tasks.task import Fields, Samples
 
 _FEW_CLASSES = 20
 """AUC needs every sample's probability of every class."""
+_POSITIVE_NAMES = ("yes", "y", "true", "t", "positive", "pos")
+_RARE = 1 / 3
 
 
 @dataclass(frozen=True)
 class Classification(CrossEntropy):
     """Cross-entropy on [sample, class] logits.
 
-    With two classes, F1 and AUC are those of the second. With more, they are means over the classes.
+    With two classes, F1 and AUC are those of the positive one. With more, they are means over the classes.
     """
 
     targets: ClassVar[str] = "classification"
@@ -51,7 +54,7 @@ class Classification(CrossEntropy):
         actual = np.bincount(y, minlength=classes)
         predicted = np.bincount(samples["predicted"], minlength=classes)[:classes]
         right = np.bincount(y[y == samples["predicted"]], minlength=classes)
-        scored = np.arange(1 if classes == 2 else 0, classes)
+        scored = np.array([self._positive]) if classes == 2 else np.arange(classes)
         figures = {
             "balanced_acc": 100 * metrics.mean_ratio(right, actual),
             "f1": metrics.mean_ratio(2 * right[scored], (actual + predicted)[scored]),
@@ -64,3 +67,14 @@ class Classification(CrossEntropy):
         # A trained model has hardly any gradient on the true classes, and checks would compare rounding.
         places = torch.arange(len(batch["y"]), device=batch["y"].device)
         return batch | {"y": (places + number) % self.data.outputs}
+
+    @cached_property
+    def _positive(self) -> int:
+        """Of two classes the second, unless only the alphabet put a rare one first, as `sick` before `well`.
+
+        The common class's F1 is high even for a model that never finds the rare one.
+        """
+        if self.data.label_values or self.data.class_names[1].lower() in _POSITIVE_NAMES:
+            return 1
+        is_first = self.data.train.fields()["y"] == 0
+        return 0 if is_first.mean() < _RARE else 1

@@ -35,6 +35,8 @@ def read_numbers(sheet: Sheet, indices: Iterable[int]) -> dict[int, Numbers]:
     comma = {index: parse(sheet.columns[index], ",") for index in point}
     if _count_text(point) != _count_text(comma):
         return min(point, comma, key=_count_text)
+    if any(_has_grouped_dollars(sheet.columns[index]) for index in point) and sheet.delimiter != ";":
+        return point
     for index in point:
         first = point[index].values
         second = comma[index].values
@@ -75,6 +77,11 @@ def _has_empty(cells: pa.ChunkedArray) -> bool:
 
 def _has_commas(cells: pa.ChunkedArray) -> bool:
     return bool(pc.any(pc.match_substring(cells, ",")).as_py())
+
+
+def _has_grouped_dollars(cells: pa.ChunkedArray) -> bool:
+    """Nobody who writes $455,000 or £1,250 means a decimal comma."""
+    return bool(pc.any(pc.match_substring_regex(cells, r"^-?[$£]\s*\d{1,3},\d{3}$")).as_py())
 
 
 def _count_text(columns: dict[int, Numbers]) -> int:

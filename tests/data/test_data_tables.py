@@ -142,6 +142,35 @@ def test_ids_and_dates_are_no_inputs(load, capsys, name):
     )
 
 
+def test_ids_and_dates_that_look_like_quantities_are_no_inputs(load):
+    rows = np.arange(ROWS)
+    unused = {
+        "MRN": 100_003 + 7919 * rows,
+        "Case No.": 50 * rows,
+        "entry": 5001 + rows * 3 // 2,
+        "Date of death": np.where(patients().sick == "yes", 45_000 + rows % 50, np.nan),
+        "AdmissionDate": 20240101 + rows % 28,
+    }
+    used = {"sales to date": 40_000 + 9 * rows, "build date": 1950 + rows % 40, "number of beds": rows % 90}
+    assert inputs_of(load(patients().assign(**unused, **used))) == ["age", "cost", "ward", "site", *used]
+    assert "year" in inputs_of(load(patients()[:60].assign(year=1960 + rows[:60])))
+
+
+@pytest.mark.parametrize("client", [None, "site"])
+def test_no_patient_is_both_trained_and_tested_on(load, client):
+    people = np.arange(ROWS) // 4
+    dataset = load(patients().assign(age=people, patient_id=people % 25), client_column=client)
+    train, test = (set(split.fields()["x"][:, 0]) for split in (dataset.train, dataset.test))
+    assert train.isdisjoint(test) and 20 <= len(dataset.test) <= 28
+    assert not client or np.bincount(dataset.test.owners).tolist() == [4, 12, 8]
+
+
+def test_whole_dollars_need_no_other_sign_of_the_decimal_mark(load):
+    frame = patients().drop(columns="cost").assign(price=100_000 + 997 * np.arange(ROWS))
+    dollars = frame.assign(price=frame.price.map("${:,}".format))
+    assert load(dollars, label="price").target_mean == load(frame, label="price").target_mean
+
+
 def test_prices_are_quantities_and_come_back_in_their_units(load):
     frame = patients().assign(price=lambda frame: 100_000 + 997 * np.arange(ROWS))
     dataset = load(frame[:100], test=frame[100:], label="price")

@@ -21,7 +21,7 @@ ALONE = SimpleNamespace(rank=0, size=1, sum_on_host=lambda table: table)
 
 def figures(task, output, y, outputs, **data):
     """As two workers would find them, in batches of unequal size."""
-    task.attach(SimpleNamespace(outputs=outputs, **data), CPU)
+    task.attach(SimpleNamespace(**{"outputs": outputs, "label_values": range(outputs)} | data), CPU)
     batches = np.array_split(np.random.default_rng(0).permutation(len(y)), 5)
     tables = [SampleTable(task, len(y)), SampleTable(task, len(y))]
     for number, samples in enumerate(batches):
@@ -56,6 +56,21 @@ def test_classification(classes):
 def test_predicting_no_positives_shows_in_all_but_the_accuracy():
     found = figures(tasks.Classification(), torch.tensor([[3.0, 0]] * 100), (torch.arange(100) < 5).long(), 2)
     assert [found[name] for name in ("acc", "balanced_acc", "f1", "auc")] == [95, 50, 0, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "positive"),
+    [("sick well", 5, 0), ("healthy sick", 95, 1), ("cat dog", 45, 1), ("No Yes", 5, 1)],
+)
+def test_f1_is_that_of_a_rare_class_wherever_its_name_sorts(names, first, positive):
+    sk = pytest.importorskip("sklearn.metrics")
+    output = tied(100, 2)
+    y = (torch.arange(100) >= first).long()
+    train = SimpleNamespace(fields=lambda: {"y": y.numpy()})
+    data = {"label_values": None, "class_names": names.split(), "train": train}
+    found = figures(tasks.Classification(), output, y, 2, **data)
+    assert found["f1"] == pytest.approx(sk.f1_score(y, output.argmax(1), pos_label=positive))
+    assert found["auc"] == pytest.approx(sk.roc_auc_score(y, output[:, 1] - output[:, 0]), abs=0.02)
 
 
 def test_auc_is_undefined_on_one_class_and_left_out_for_many():

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.data import subsets
 from fedsim.data.pieces import Lazy, Rows, take
 from fedsim.data.readers import table_inputs, table_labels
 from fedsim.data.readers.arrays import Arrays, Samples, naming, note
+from fedsim.data.readers.groups import rough_groups
+from fedsim.data.readers.headings import names_people
 from fedsim.data.readers.table_files import Table, from_frame, open_table
-from fedsim.data.readers.table_inputs import Column, LeftOut, Number
+from fedsim.data.readers.table_inputs import FEW, Column, LeftOut, Number, distinct_text
 from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import test_rows_of, tidy
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
+from fedsim.util.numbers import is_gap
 
 MOST_INPUTS = 10**9
 """Rows times inputs, with an input for each level of a category."""
@@ -60,7 +64,8 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         train = np.arange(len(first))
         test = np.arange(len(first), count)
     else:
-        train, test = test_rows_of(np.zeros(count, np.int64) if targets is None else targets, owners)
+        groups = np.zeros(count, np.int64) if targets is None else targets
+        train, test = _hold_out(first, groups, owners, taken=[*labels, *client, *text])
 
     def samples(inputs: Rows, chosen: np.ndarray) -> Samples:
         # A test file need not name its clients.
@@ -83,6 +88,34 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         with naming(source):
             arrays = tidy(samples(inputs, train), samples(inputs, test), task=task, numbers=numbers)
     return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
+
+
+def _hold_out(
+    table: Table, labels: np.ndarray, owners: np.ndarray | None, taken: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The training and the test rows. A model could recognise a patient who had rows among both."""
+    named = [index for index, name in enumerate(table.header) if names_people(name) and index not in taken]
+    people = _people(table, named[0], owners) if named else np.arange(len(table))
+    count = people.max() + 1
+    if count <= FEW or count == len(table):
+        return test_rows_of(labels, owners)
+    first_rows = np.unique(people, return_index=True)[1]
+    clients = None if owners is None else owners[first_rows]
+    held = subsets.test_rows(rough_groups(labels[first_rows]), clients)[1]
+    is_held = np.isin(people, held)
+    note(
+        f"Note: there is no test set, so a fixed fifth of the values of {table.header[named[0]]} is held "
+        f"out, with all their rows ({is_held.sum():,})."
+    )
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def _people(table: Table, index: int, owners: np.ndarray | None) -> np.ndarray:
+    """A number for each row's person. Clients may use the same ids, and a row without one stands alone."""
+    known, codes = distinct_text(table.text(index))
+    ids = np.where(is_gap(known)[codes], len(known) + np.arange(len(codes)), codes)
+    clients = 0 if owners is None else owners
+    return np.unique(clients * (ids.max() + 1) + ids, return_inverse=True)[1]
 
 
 def _listed(table: Table, names: str | None) -> list[int]:

@@ -1,6 +1,5 @@
 """Turning a table's columns into a model's inputs. Only training rows decide the categories."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedsim.data.readers.headings import names_dates, names_ids
 from fedsim.data.readers.table_files import Table
 from fedsim.errors import BadInput
 from fedsim.util.numbers import Numbers, is_gap
@@ -19,7 +19,9 @@ FEW = 20
 MOSTLY = 0.9
 """The share of a column's cells that decides what it holds."""
 
-_ID_NAME = re.compile(r"(?i:^(index|unnamed: ?\d+|__index_level_\d+__)?$|(^|[\W_])(id|uuid)$)|[a-z](Id|ID)$")
+_YEARS = (1000, 3000)
+"""Spreadsheets count days from 1900, so the number of any likely date is beyond these."""
+_MOST_YEARS = 100
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAYS = (
     r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}",
@@ -122,7 +124,7 @@ class LeftOut:
 def encode(column: Column, train: np.ndarray) -> Number | Category | LeftOut:
     """`train` has the training rows."""
     name = column.name
-    is_named_id = bool(_ID_NAME.search(name))
+    is_named_id = names_ids(name)
     if column.is_text.any():
         return _from_text(column, train, is_named_id)
     values = column.values
@@ -133,6 +135,8 @@ def encode(column: Column, train: np.ndarray) -> Number | Category | LeftOut:
         return _from_text(column, train, is_named_id)
     if _counts_rows(values[: len(column.parts[0][0])]):
         return LeftOut(name, "row numbers")
+    if names_dates(name) and np.nanmedian(values[train]) > _YEARS[1]:
+        return LeftOut(name, "dates")
     column.require_finite()
     return Number(name, values, marks_gaps=bool(is_missing.any()))
 
@@ -182,7 +186,12 @@ def _from_text(column: Column, train: np.ndarray, is_named_id: bool) -> Category
 
 
 def _counts_rows(values: np.ndarray) -> bool:
-    """In a file that is sorted by its label, such a column would give the answers away."""
-    if len(values) <= FEW or values.min() not in (0, 1) or values.max() != values.min() + len(values) - 1:
+    """Whether these whole numbers lie close together and yet never repeat, as no measurements would.
+
+    In a file that is sorted by its label, such a column would give the answers away.
+    """
+    is_dense = values.max() - values.min() < 2 * len(values)
+    if len(values) <= FEW or not is_dense or (values % 1).any():
         return False
-    return np.array_equal(np.sort(values), values.min() + np.arange(len(values)))
+    are_years = values.min() > _YEARS[0] and values.max() < _YEARS[1] and len(values) < _MOST_YEARS
+    return not are_years and len(np.unique(values)) == len(values)
