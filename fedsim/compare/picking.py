@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsim.compare.goal import direction_of, shared_headline
-from fedsim.compare.grouping import Comparison, Group, by, natural, split
+from fedsim.compare.grouping import Comparison, Group, by, natural, split, varies
 from fedsim.compare.records import Record
 from fedsim.errors import require
 from fedsim.runs.scores import Score
@@ -28,6 +28,8 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str], metric:
             continue
         runs = [run for group in candidates for run in group.runs]
         column = _asked_column(runs, metric) if metric else _usual_column(runs)
+        if not metric and Score.of(column).name == "loss":
+            _require_one_loss(candidates)
         better = max if direction_of(runs, column) == "higher" else min
         best = better(candidates, key=lambda group: np.mean([run.final(column) for run in group.runs]))
         kept.append(best)
@@ -74,6 +76,16 @@ def _asked_column(runs: list[Record], metric: str) -> str:
         )
         require(run.has(column), f"--pick goes by {column}, which {run.path} lacks; leave that run out")
     return column
+
+
+def _require_one_loss(rivals: list[Group]) -> None:
+    """The task that defines the smallest loss would win, however bad its model was."""
+    flags = [key for group in rivals for run in group.runs for key in run.info.get("task_flags", ())]
+    for key in ("task", "task_code", "normalize", *flags):
+        require(
+            not varies(rivals, key),
+            f"--pick would go by the loss, which {key} may change the meaning of; choose with --metric",
+        )
 
 
 def _at_edge(best: Group, rivals: list[Group], key: str) -> bool:

@@ -65,8 +65,11 @@ class Evaluator:
             scored = self._score_global(model, split, last)
             found = scored.figures()
             figures |= _columns(scope, found)
-            # Every sample is some client's. So where all use the global model, the two scores are one.
-            figures |= _columns(_PERSONAL[scope], own[split].figures() if own else {goal: found.get(goal)})
+            if own:
+                figures |= _columns(_PERSONAL[scope], own[split].figures())
+            elif goal != "loss":  # readers tell by personal_loss that clients have models of their own
+                # Every sample is some client's. So where all use the global model, the two scores are one.
+                figures |= _columns(_PERSONAL[scope], {goal: found.get(goal)})
             if scope == "test":
                 figures |= self._per_client.figures(own.get(split, scored), has_own)
         return figures

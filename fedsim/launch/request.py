@@ -156,6 +156,7 @@ def _record_start(folder: RunFolder, experiment: Experiment, preflight: Prefligh
         name=settings.output.name or folder.path.resolve().name,
         explicit=settings.explicit,
         algo_flags=[*settings.algorithm_values],
+        task_flags=[*settings.task_values],
         code=settings.code.digests,
         **_facts(experiment, preflight),
     )

@@ -108,6 +108,19 @@ def test_a_task_says_which_way_its_own_metric_is_better(table):
     assert (row["lr"], row["reached"], row["test_WER_mean"]) == ("0.2", "1", "0.2")
 
 
+def test_losses_that_a_tasks_flag_defines_are_not_ranked(table):
+    for quantile in (0.5, 0.99):
+        for lr in (0.1, 0.2):
+            columns = {"test_loss": [1], "val_loss": [lr * (1 - quantile)]}
+            path = f"runs/{quantile}-{lr}"
+            make_scored(path, Scoring("loss"), columns, lr=lr, config={"quantile": quantile})
+            RunFolder(path).update_info(task_flags=["quantile"])
+    assert [row["lr"] for row in table("--pick", "lr")] == ["0.1", "0.1"]
+    with pytest.raises(BadInput, match="which quantile may change"):
+        table("--pick", "quantile")
+    assert len(table("--pick", "quantile", "--metric", "loss")) == 2
+
+
 def test_personal_scores_can_be_the_target_and_be_picked_by(table):
     for lr, personal in [(0.1, 80), (0.2, 60)]:
         extra = {"personal_acc": personal, "personal_val_acc": personal}

@@ -82,6 +82,13 @@ def test_bad_text_is_refused(tmp_path, monkeypatch, name, content, flags, cause)
         load(tmp_path, write(tmp_path / name, content), **flags)
 
 
+def test_class_folders_of_text_are_told_the_way(tmp_path):
+    for name in ("pos", "neg"):
+        write(tmp_path / "reviews" / "train" / name / "1.txt", TEXT)
+    with pytest.raises(BadInput, match=r"folders of text files.*--text-column"):
+        load(tmp_path, tmp_path / "reviews")
+
+
 def test_each_file_of_a_folder_is_a_client(tmp_path):
     for name in ("a" * 100, "b" * 200, "README"):
         write(tmp_path / "texts" / f"{name[:6]}.txt", name)

@@ -47,6 +47,7 @@ def test_a_streamed_run_that_is_resumed_on_two_workers_is_the_same_run(tmp_path,
 
     goal = GOALS[name]
     assert whole.info["goal"] == goal
+    assert "personal_loss" not in whole.metrics or whole.metrics.personal_loss.isna().all()
     columns = [f"{scope}_{goal}" for scope in ("test", "val", "swa", "client")] + ["train_loss"]
     last = whole.metrics.iloc[-1]
     assert np.isfinite(last[columns].astype(float)).all()

@@ -40,6 +40,11 @@ def read(path: Path, root: Folder) -> Listing:
     """Find the classes' files in what `scan` gave for `path`, and name whatever else it holds."""
     if not any(map(tree.is_image, root.samples)):
         found = f" ({root.samples[0].name} is not named like one)" if root.samples else ""
+        require(
+            root.samples or not any(other.is_dir() and any(other.rglob("*.txt")) for other in root.others),
+            f"{path} has folders of text files. If those are classes, put the texts in a table and give "
+            "--text-column and --label, or load them in a function; else give the folder that has the files",
+        )
         raise BadInput(
             f"{path} has no class folders with images{found}; {EXPECTED}. "
             "A torchvision root goes in --data-dir."
