@@ -7,6 +7,8 @@ from fedsim.models.samples import Samples
 
 _MOST_CHARACTERS = 256
 _CHARACTER_EMBEDDING = 8
+_WORD_STD = 0.1
+"""Most words are seen too seldom to unlearn a start at PyTorch's usual 1."""
 
 
 class LSTM(nn.Module):
@@ -22,8 +24,11 @@ class LSTM(nn.Module):
         self.tokens = None
         features = samples.shape[1] if len(samples.shape) == 2 else 1
         if samples.vocabulary:
-            features = _CHARACTER_EMBEDDING if samples.vocabulary <= _MOST_CHARACTERS else width
+            are_words = samples.vocabulary > _MOST_CHARACTERS
+            features = width if are_words else _CHARACTER_EMBEDDING
             self.tokens = nn.Embedding(samples.vocabulary, features)
+            if are_words:
+                nn.init.normal_(self.tokens.weight, std=_WORD_STD)
         self.lstm = nn.LSTM(features, width, layers, batch_first=True, dropout=dropout if layers > 1 else 0)
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.head = nn.Linear(width, samples.outputs)

@@ -26,6 +26,12 @@ def test_gpt_has_nanogpts_size_and_start():
     assert model.blocks[0].down.weight.std().item() == pytest.approx(0.02 / 8**0.5, rel=0.02)
 
 
+@pytest.mark.parametrize(("vocabulary", "std"), [(90, 1), (5000, 0.1)])
+def test_only_an_lstms_words_start_small(vocabulary, std):
+    model = catalog.build_for("lstm", Samples((8,), 2, vocabulary=vocabulary), 0, SMALL)
+    assert model.tokens.weight.std().item() == pytest.approx(std, rel=0.1)
+
+
 def test_lstm_has_the_size_of_the_shakespeare_benchmark():
     # TensorFlow Federated's has one bias for each gate, where torch has two.
     assert size(catalog.build_for("lstm", Samples((80,), 90, "language", 90), 0)) == 820_522 + 2 * 4 * 256

@@ -6,7 +6,9 @@ _PERSON = "patient|pat|subject|participant|person|customer|user|employee|student
 _THING = "case|record|row|serial|sample|account|order|invoice|admission|visit|encounter"
 _NUMBER = "id|no|nr|num|number|#"
 _PERSON_ID = re.compile(rf"mrn|({_PERSON}) ?({_NUMBER})")
-_OTHER_ID = re.compile(rf"index|unnamed \d+|index level \d+|(.* )?(id|uuid)|id .*|({_THING}) ?({_NUMBER})")
+_OTHER_ID = re.compile(
+    rf"idx|index|unnamed \d+|index level \d+|(.* )?(id|uuid)|id .*|({_THING}) ?({_NUMBER})"
+)
 # A sum for the year to date is a quantity.
 _DATE = re.compile(r"(.* )?(?<!to )(date|datetime|timestamp|dob)( .*)?|(admit|birth|disch|start|end)date")
 

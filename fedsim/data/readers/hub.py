@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsim.data.readers import columns, corpus, keys, sets
 from fedsim.data.readers.arrays import Arrays, Samples, naming, note
+from fedsim.data.readers.headings import names_ids
 from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import split_off_test
 from fedsim.data.settings import HUB, DataSettings
@@ -17,7 +18,6 @@ from fedsim.errors import BadInput, require
 from fedsim.util.extras import require_extra
 
 _TESTS = ("test", "validation", "valid", "val", "dev")
-_ROW_NUMBERS = ("id", "idx", "index")
 _UNLABELLED = -1
 
 
@@ -140,7 +140,7 @@ def _text_column(data: Any, rest: list[str], settings: DataSettings) -> str | No
         return keys.columns(settings.text_column, data.column_names)[0]
     if any(not _is_plain(data, name) for name in keys.named(rest, keys.INPUTS)):
         return None
-    rest = [name for name in rest if name.lower() not in _ROW_NUMBERS]
+    rest = [name for name in rest if not names_ids(name)]
     strings = [name for name in rest if "string" in getattr(data.features[name], "dtype", "")]
     found = keys.named(strings, keys.TEXTS) or (strings if strings == rest else [])
     require(len(found) < 2, f"each of {found} holds text; choose one with --text-column")
