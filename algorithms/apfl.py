@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedsim.algorithm import Clients, Server, bounded
 from fedsim.algorithms._own_model import OwnModel
@@ -20,6 +20,8 @@ class APFL(OwnModel):
     Deng, Kamani and Mahdavi, "Adaptive personalized federated learning" (2020).
     https://arxiv.org/abs/2003.13461
     """
+
+    needs_sgd: ClassVar[bool] = True
 
     alpha: float = bounded(0.5, at_least=0, at_most=1)
     """The own model's part a of the mix."""

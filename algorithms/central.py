@@ -1,12 +1,7 @@
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from fedsim.algorithm import Algorithm
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,8 @@
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 from fedsim.algorithm import Clients, Server, bounded
 from fedsim.algorithms._own_model import OwnModel
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
@@ -19,6 +14,8 @@ class Ditto(OwnModel):
     Li et al., "Ditto: fair and robust federated learning through personalization" (2021).
     https://arxiv.org/abs/2012.04221
     """
+
+    needs_sgd: ClassVar[bool] = True
 
     lam: float = bounded(1.0, at_least=0)
     """How strongly v is drawn to the global model."""

@@ -25,6 +25,7 @@ class FedProto(Algorithm):
     defaults: ClassVar[Defaults] = {"weighting": "uniform", "keep_momentum": False, "topology": "server"}
     needs_classes: ClassVar[bool] = True
     needs_mean: ClassVar[bool] = True
+    sends_changes: ClassVar[bool] = False
 
     lam: float = bounded(1.0, at_least=0)
     """The weight of the distance to the prototypes."""

@@ -19,6 +19,7 @@ class MimeLite(FedAvg):
     family: ClassVar[str] = "Server rules"
     # The server's momentum takes the place of the clients'.
     defaults: ClassVar[Defaults] = {"momentum": 0.0, "lr": 0.02}
+    needs_sgd: ClassVar[bool] = True
 
     server_momentum: float = bounded(0.9, at_least=0, below=1)
     """The server's momentum factor."""

@@ -1,13 +1,8 @@
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from fedsim.algorithm import Clients, Defaults, Server, bounded
 from fedsim.algorithms._own_model import OwnModel
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class QFedAvg(Algorithm):
 
     family: ClassVar[str] = "Server rules"
     defaults: ClassVar[Defaults] = {"weighting": "uniform", "keep_momentum": False, "topology": "server"}
+    needs_sgd: ClassVar[bool] = True
 
     q: float = bounded(0.1, at_least=0)
     """The weight of fairness; 0 is FedAvg with equal weights."""

@@ -289,10 +289,14 @@ class Algorithm:
     """This algorithm's defaults for other flags, such as `{"lr": 0.05}`. They add to its parents'."""
     needs_reach: ClassVar[bool] = False
     """The rule reads `clients.reach`, which is exact only for SGD whose momentum is reset each round."""
+    needs_sgd: ClassVar[bool] = False
+    """The rule takes the local rate for one of SGD, which AdamW's and Muon's are not."""
     needs_mean: ClassVar[bool] = False
     """The server's state tracks a sum over clients, so a robust --aggregate would corrupt it."""
     needs_classes: ClassVar[bool] = False
     """The rule is only for a task in which each sample has one class."""
+    sends_changes: ClassVar[bool] = True
+    """False where messages are whole values, which neither compression nor a lie about a change fits."""
     pools_data: ClassVar[bool] = False
     """One trainer has all the clients' samples, and does the work of them all."""
 

@@ -15,6 +15,7 @@ from fedsim.util.reachable import Reachable, own_classes
 
 AVERAGING = frozenset({"validate", "init", "correct", "send", "update"})
 """The hooks of an algorithm that only corrects gradients, and whose server sees only a mean."""
+OF_A_STEP = frozenset({"loss", "trains", "correct"})
 PERSONAL_LAYERS = frozenset({"personal", "personal_layers"})
 PRIVATE = AVERAGING | {"lockstep", "receive", "loss", "local_model", "global_model"}
 """With these, all that reaches the global model passes the clipping and the noise of a random cohort."""
@@ -49,6 +50,10 @@ class Needs:
     """Those of the `PASSES` that its code mentions, if only for some later round."""
     reach: bool
     """It reads `clients.reach`."""
+    sgd: bool
+    """Its rule holds only for local SGD."""
+    changes: bool
+    """Its messages are changes, so that what one leaves out can go with the next."""
     mean: bool
     """Its server tracks a sum over clients."""
     classes: bool
@@ -61,6 +66,8 @@ class Needs:
             hooks=hooks_of(kind),
             passes=_passes_of(kind),
             reach=algorithm.needs_reach,
+            sgd=algorithm.needs_sgd or algorithm.needs_reach,
+            changes=algorithm.sends_changes,
             mean=algorithm.needs_mean,
             classes=algorithm.needs_classes,
         )

@@ -20,6 +20,7 @@ from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.phases import Phases
 from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.experiment.batches import Draws
+from fedsim.needs import OF_A_STEP
 from fedsim.state.hooks import Hooks
 from fedsim.state.layout import Views
 from fedsim.state.wave import RowViews, Wave, WaveRows
@@ -65,7 +66,7 @@ class Trainer:
         self._hooks = hooks
         self.feed = feed
         self._graphs = graphs
-        self._steps_call_hooks = bool(hooks.defined & {"loss", "correct", "trains"})
+        self._steps_call_hooks = bool(hooks.defined & OF_A_STEP)
         self._phases = Phases(optimizer, engine.layout) if "trains" in hooks.defined else None
         edits_gradient = local.facts.edits_gradient if local else "correct" in hooks.defined
         self._plain_descent = optimizer.is_plain_descent and not edits_gradient

@@ -106,7 +106,12 @@ class Uplink:
         return {
             entry: compress.choose(method, self.layout.shapes[entry], slots, self.settings.error_feedback)
             for entry in self.vectors
+            if not self._holds_statistics(entry)
         }
+
+    def _holds_statistics(self, entry: str) -> bool:
+        """Those of a further model go whole too, since a change that comes late makes a variance negative."""
+        return entry == "statistics" and self.layout.shapes[entry] == (self.model.shared["buffers"],)
 
     @cached_property
     def is_faulty(self) -> np.ndarray:

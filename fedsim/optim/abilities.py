@@ -5,10 +5,11 @@ from torch import Tensor
 from fedsim.algorithm import Algorithm
 from fedsim.errors import BadInput
 from fedsim.needs import AVERAGING, PERSONAL_LAYERS, Needs
+from fedsim.orders import order_of
 from fedsim.state.layout import Layout
 from fedsim.state.outline import Outline
 
-_HOOKS = AVERAGING | PERSONAL_LAYERS | {"lockstep"}
+_HOOKS = AVERAGING | PERSONAL_LAYERS | {"lockstep", "global_model"}
 _WAY_OUT = "run it with `fedsim run`"
 
 
@@ -17,9 +18,12 @@ class SimulatorOnly(BadInput):
 
 
 def require_own_loop_can_run(algorithm: Algorithm) -> None:
+    # A loop cannot know which round is its last, so it calls `receive` after that one too.
+    # That would show in a global model that is made from the clients' own.
+    hooks = _HOOKS if order_of(algorithm).keeps_model else _HOOKS | {"receive"}
     try:
         name = type(algorithm).__name__
-        Needs.of(algorithm).refuse_all_but(_HOOKS, name, f"fedsim.optim cannot run; {_WAY_OUT}")
+        Needs.of(algorithm).refuse_all_but(hooks, name, f"fedsim.optim cannot run; {_WAY_OUT}")
     except BadInput as error:
         raise SimulatorOnly(str(error)) from None
 

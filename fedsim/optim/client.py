@@ -98,6 +98,14 @@ class Client:
         server.cohort = self._channel.size
 
     @torch.no_grad()
+    def receive(self) -> None:
+        """Let the algorithm prepare the module for the round that has been announced."""
+        if "receive" in self.hooks.defined:
+            self.layout.read(self._local)
+            self.hooks.receive(self._row)
+            self.layout.write(self._local)
+
+    @torch.no_grad()
     def read_gradients(self) -> Tensor:
         """The module's gradients as one row, with zeros where it has none. The next call overwrites it."""
         self._grad.zero_()
@@ -213,6 +221,9 @@ class Client:
                 add_flat_([part], self._channel.sum(change.flatten()))
             elif kind == "weights" or not self._statistics_outdated:
                 part.copy_(servers)
+        # As in the simulator, it sees the round that has just ended.
+        hooks = self.hooks.with_server(round=max(self.round_index - 1, 0))
+        hooks.global_model(*self.layout.shared_vectors(rows))
         return rows
 
     def _same_on_all_ranks(self, kind: str) -> Tensor:

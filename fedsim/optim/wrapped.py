@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from fedsim.algorithm import Algorithm
 from fedsim.errors import require
 from fedsim.models.catalog import refuse_synchronised
-from fedsim.needs import Needs
 from fedsim.optim.abilities import require_own_loop_can_run
 from fedsim.optim.kinds import client_for
 from fedsim.optim.lockstep import Lockstep
@@ -21,6 +20,7 @@ from fedsim.optim.rates import Groups, Rates
 from fedsim.optim.watch import Watch
 from fedsim.orders import order_of
 from fedsim.settings import algorithms
+from fedsim.settings.combinations import check_lockstep
 from fedsim.util.tensors import Rows, shapes_of, tree_leaves, tree_map_only
 
 Closure = Callable[[], Any]
@@ -88,7 +88,8 @@ class Wrapped(torch.optim.Optimizer):
         """This rank's model, while the module holds the global one."""
         self._rates = Rates.of(self.param_groups)
         self._round = _Round()
-        self._announce_round()
+        self._begin_round()
+        self._watch.remember()
 
     def step(self, closure: Closure | None = None) -> Any:
         """Take a local step. In lockstep (`sync`) the weights move in `average`, with the mean gradient."""
@@ -143,7 +144,11 @@ class Wrapped(torch.optim.Optimizer):
             self.state.clear()
         self._rates.begin_round()
         self._round = _Round(self._round.number + 1, began=self._round.began + self._round.calls)
+        self._begin_round()
+
+    def _begin_round(self) -> None:
         self._announce_round()
+        self._client.receive()
 
     def _announce_round(self) -> None:
         """Tell the server which round this is, and ask the algorithm for its order."""
@@ -177,9 +182,9 @@ class Wrapped(torch.optim.Optimizer):
         self._watch.check_structure(self.param_groups)
         if self._watch.replaced(self._has_trained):
             self._client.restart()
-            self._watch.remember()
             self._rates.begin_round()
-            self._announce_round()
+            self._begin_round()
+            self._watch.remember()
 
     def _check_optimizer(self) -> None:
         """Refuse a local optimizer under which the algorithm would be wrong. Its groups may change."""
@@ -190,6 +195,8 @@ class Wrapped(torch.optim.Optimizer):
                 not any(group.get("line_search_fn") for group in groups),
                 f"{name} changes the gradient but not the loss, which would mislead a line search",
             )
+        if self.algorithm.needs_sgd:
+            require(isinstance(self._inner, torch.optim.SGD), f"{name} is only right for SGD")
         if self.algorithm.needs_reach:
             rules = {(float(group["lr"]), group.get("momentum"), group.get("nesterov")) for group in groups}
             require(
@@ -260,14 +267,7 @@ def _instance_of(algorithm: Algorithm | type[Algorithm] | str) -> Algorithm:
         algorithm = algorithms.find(algorithm)[1]()
     require_own_loop_can_run(algorithm)
     algorithm.validate(dist.get_world_size())
-    require(
-        not (
-            algorithm.overrides("lockstep")
-            and (order_of(algorithm).keeps_model or Needs.of(algorithm).personal_layers)
-        ),
-        f"{type(algorithm).__name__}: clients in lockstep share one model, so they cannot overlap or keep "
-        "personal layers",
-    )
+    check_lockstep(algorithm, type(algorithm).__name__)
     return algorithm
 
 

@@ -40,10 +40,16 @@ class Log:
         if len(self._rows) > 1 and row.keys() <= set(self._columns):
             self._metrics.write(csv_text([[row.get(key) for key in self._columns]]).encode())
         else:
-            # The header changes. After a crash half way, a resume writes the rows again from its checkpoint.
-            self._columns = _columns(self._rows)
-            self._metrics.truncate(0)
-            self._metrics.write(metrics_text(self._rows).encode())
+            # The header changes.
+            self.rewrite(self._rows)
+        self._metrics.flush()
+
+    def rewrite(self, rows: Sequence[Row]) -> None:
+        """After a crash half way, a resume writes the rows again from its checkpoint."""
+        self._rows = list(rows)
+        self._columns = _columns(rows)
+        self._metrics.truncate(0)
+        self._metrics.write(metrics_text(rows).encode())
         self._metrics.flush()
 
     def round(self, round: Round) -> None:

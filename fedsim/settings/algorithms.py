@@ -22,6 +22,8 @@ _NEVER_FLAGS = {
     "overlap",
     "defaults",
     "needs_reach",
+    "needs_sgd",
+    "sends_changes",
     "needs_mean",
     "needs_classes",
 }

@@ -47,22 +47,18 @@ def check_combination(settings: Settings) -> None:
     if order.keeps_model:
         require(not sampled, f"{name} needs every client in every round; drop --cohort and --client-dropout")
     needs = Needs.of(algorithm)
-    if needs.lockstep:
-        require(
-            not order.keeps_model and not needs.personal_layers,
-            f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
-        )
-        require(
-            not settings.stages.dp_clip or rounds.tau == 1,
-            f"{name} sends at every step, and privacy is accounted once a round; use --tau 1",
-        )
-        needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
+    check_lockstep(algorithm, name)
+    require(
+        not (needs.lockstep and settings.stages.dp_clip) or rounds.tau == 1,
+        f"{name} sends at every step, and privacy is accounted once a round; use --tau 1",
+    )
     require(
         not (optimizer.micro_batch and ("loss" in needs.hooks or needs.passes & {"batch", "second_batch"})),
         f"{name}'s own loss or passes take the whole batch at once; leave out --micro-batch",
     )
-    if needs.reach:
+    if needs.sgd:
         require(optimizer.optimizer == "sgd", f"{name} is only right for local SGD; use --optimizer sgd")
+    if needs.reach:
         require(
             not (optimizer.keep_momentum and optimizer.momentum),
             f"{name} is only right when momentum is reset each round; use --no-keep-momentum",
@@ -80,6 +76,16 @@ def check_combination(settings: Settings) -> None:
     if rounds.select or "select" in needs.hooks:
         _check_selection(settings, needs)
     settings.stages.check_against(algorithm, name, rounds.weighting)
+
+
+def check_lockstep(algorithm: Algorithm, name: str) -> None:
+    needs = Needs.of(algorithm)
+    if needs.lockstep:
+        require(
+            not order_of(algorithm).keeps_model and not needs.personal_layers,
+            f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
+        )
+        needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
 
 
 def _check_selection(settings: Settings, needs: Needs) -> None:

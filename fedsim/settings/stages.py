@@ -154,6 +154,15 @@ class StageSettings:
             "pile up; leave out --no-error-feedback",
         )
         require(
+            needs.changes or self.compress in (None, "bf16"),
+            f"{name} sends whole values and not changes, which --compress {self.compress} would destroy; "
+            "use bf16, or leave it out",
+        )
+        require(
+            needs.changes or not self.faulty or self.fault == "labels",
+            f"--fault {self.fault} corrupts a change, and {name} sends whole values; use --fault labels",
+        )
+        require(
             not (self.robust and "aggregate" in needs.hooks),
             f"{name} has an aggregation rule of its own; leave out --aggregate",
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fedsim.data.dataset import Dataset
 from fedsim.models import catalog, hub
+from fedsim.needs import Needs
 from fedsim.settings import algorithms
 from fedsim.settings.run import RunSettings
 
@@ -59,7 +60,7 @@ def _with_rates(settings: RunSettings, rates: dict[str, float]) -> RunSettings:
     algorithm = settings.algorithm
     local = settings.optimizer
     algorithms_own = algorithms.merged_defaults(type(algorithm))
-    if "optimizer" not in (*settings.explicit, *algorithms_own) and not algorithm.needs_reach:
+    if "optimizer" not in (*settings.explicit, *algorithms_own) and not Needs.of(algorithm).sgd:
         local = replace(local, optimizer=next(iter(rates)))  # type: ignore[arg-type]
     if local.clip_grad is None:
         local = replace(local, clip_grad=_CLIP)

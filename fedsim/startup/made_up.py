@@ -1,6 +1,6 @@
 """Made-up passes and facts, on which an algorithm's hooks are tried before any client trains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -150,7 +150,9 @@ class MadeUpPass:
 
     @cached_property
     def loss(self) -> Tensor:
-        return self._batch.loss(self.output).detach().requires_grad_(self._phase is None)
+        losses = self._batch.loss(self.output).detach().requires_grad_(self._phase is None)
+        self._batch.task_losses.append(losses)
+        return losses
 
     def _varied(self, example: Tensor) -> Tensor:
         rows = self._batch.local.rows_of(example)
@@ -169,6 +171,8 @@ class MadeUpBatch:
     local: MadeUpData
     _batch: Batch
     real: Tensor
+    task_losses: list[Tensor] = field(default_factory=list)
+    """All that a hook has been given."""
 
     @property
     def data(self) -> Rows:
@@ -185,7 +189,8 @@ class MadeUpBatch:
         return self.own
 
     def loss(self, output: Any) -> Tensor:
-        return self.source.engine.losses(output, self._batch)
+        self.task_losses.append(self.source.engine.losses(output, self._batch))
+        return self.task_losses[-1]
 
     def gradient(self, x: Tensor, statistics: Tensor | None = None) -> Tensor:
         require(self.local.hook != "loss", NO_GRADIENT)

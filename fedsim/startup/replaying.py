@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fedsim.adapter.snapshot import Snapshot, places_of
 from fedsim.engine.graphs import Eager, Graphs
+from fedsim.needs import OF_A_STEP
 from fedsim.settings.run import RunSettings
 from fedsim.startup.build import AlgorithmState
 from fedsim.state.hooks import Hooks
@@ -29,12 +30,15 @@ def make_graphs(
         eager.add("send")
     if _keeps_python_state(state.server.hooks):
         eager |= {"send", "update"}
-        if state.server.hooks.defined & {"correct", "loss"}:
+        if state.server.hooks.defined & OF_A_STEP:
             eager.add("step")
             note("Steps run without CUDA graphs: the algorithm keeps state in Python, outside `state`")
     elif not facts.is_steady("correct"):
         eager.add("step")
-        note("Steps run without CUDA graphs: `correct` reads the server's round, epoch, cohort or rate")
+        note(
+            "Steps run without CUDA graphs: a hook of each step reads the server's round, epoch, cohort or "
+            "rate, or all of a client's data"
+        )
     if any(map(_drops_out_in_cudnn, layout.module.modules())):
         eager.add("step")
         note("Steps run without CUDA graphs: a recurrent layer has dropout, which a graph cannot reseed")

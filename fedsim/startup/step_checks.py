@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsim.algorithm import Clients
 from fedsim.errors import require
+from fedsim.startup.constant_terms import ConstantTerms
 from fedsim.startup.made_up import REAL, MadeUp, MadeUpData
 from fedsim.state.hooks import Hooks
 from fedsim.state.rehearsal import CLIENTS, new_clients, on_copies
@@ -55,14 +56,16 @@ def _checked_loss(hooks: Hooks, clients: Clients, local: MadeUpData) -> Tensor:
     clients = copy(clients)
     clients.x = clients.x.detach().requires_grad_()
     clients.local = local
-    losses = hooks.loss(clients, local.width)
+    with ConstantTerms(local.made_up_batch.task_losses) as constant_terms:
+        losses = hooks.loss(clients, local.width)
     own = local.made_up_batch.own
     parts = [vars(own)[part] for part in ("output", "features") if part in vars(own)]
     leaves = [leaf for leaf in (clients.x, *tensors_of(parts)) if leaf.requires_grad]
     of_loss, *of_others = torch.autograd.grad(losses.sum(), [own.loss, *leaves], allow_unused=True)
     only_the_tasks = all(grad is None for grad in of_others) and of_loss is not None and (of_loss == 1).all()
+    adds_only_constants = only_the_tasks and not torch.equal(losses, own.loss)
     require(
-        not only_the_tasks or torch.equal(losses, own.loss),
+        not (adds_only_constants or constant_terms.are_in(losses)),
         f"{hooks.name}.loss adds a term that has no gradient, so it would change nothing. Gradients come "
         "only from clients.batch.forward(), without weights, and from clients.x",
     )

@@ -186,19 +186,20 @@ class Hooks:
         with self._read_only_server(set()) as server, self.same_draws("select"):
             return self.algorithm.select(server, candidates)
 
-    def global_model(self, statistics_shape: torch.Size) -> tuple[Tensor, Tensor | None]:
-        """[P] weights, and [S] statistics if they are not the server's."""
+    def global_model(self, weights: Tensor, statistics: Tensor) -> None:
+        """Overwrite these [P] weights and [S] statistics with whatever is scored in their place."""
+        if "global_model" not in self.defined:
+            return
         with self._read_only_server(set()) as server, self.same_draws("global_model"):
             model = self.algorithm.global_model(server)
-        x, statistics = model if isinstance(model, tuple) else (model, None)
+        x, own_statistics = model if isinstance(model, tuple) else (model, statistics)
         require(
-            isinstance(x, Tensor)
-            and x.shape == self.server.x.shape
-            and (statistics is None or statistics.shape == statistics_shape),
+            isinstance(x, Tensor) and x.shape == weights.shape and own_statistics.shape == statistics.shape,
             f"{self.name}.global_model must return weights like server.x, or a pair of those and "
             "one row of clients.statistics",
         )
-        return x, statistics
+        weights.copy_(x)
+        statistics.copy_(own_statistics)
 
     def trains(self, clients: Clients) -> Tensor:
         """[n, 2] 1 or 0 for each client's shared layers and for its personal ones."""

@@ -153,6 +153,10 @@ class Layout:
     def views(self, rows: Mapping[str, Tensor]) -> Views:
         return {kind: [slot.view(rows[kind]) for slot in self.slots[kind]] for kind in KINDS}
 
+    def shared_vectors(self, model: Rows) -> tuple[Tensor, Tensor]:
+        """Views of one model's [P] shared weights and [S] shared statistics, as hooks see them."""
+        return model["weights"][0, : self.shared["weights"]], model["buffers"][0, : self.shared["buffers"]]
+
     def parts(self, rows: Mapping[str, Tensor]) -> Rows:
         """Views of the shared columns under each kind's name, and of the personal ones under `own/kind`.
 

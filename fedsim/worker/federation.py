@@ -121,12 +121,7 @@ class Federation:
 
     def global_model(self) -> Rows:
         model = self.rounds.global_model(self._mean_model())
-        if "global_model" in self.server.hooks.defined:
-            shared = {kind: rows[0, : self.layout.shared[kind]] for kind, rows in model.items()}
-            x, statistics = self.server.hooks.global_model(shared["buffers"].shape)
-            shared["weights"].copy_(x)
-            if statistics is not None:
-                shared["buffers"].copy_(statistics)
+        self.server.hooks.global_model(*self.layout.shared_vectors(model))
         return model
 
     def _mean_model(self) -> Rows:
@@ -175,6 +170,9 @@ class Federation:
         for name, tensors in saved.items():
             copy_rows(tensors, into=own[name])
         self.clients.store.restore(state["clients"])
+        if rounds_finished:
+            # The hooks of an evaluation that is still owed see the server as that round left it.
+            self._announce_round(rounds_finished - 1)
         self.rounds.load_state_dict(state.get("order", {}), rounds_finished)
         if state["in_flight"] is not None:
             # Earlier checkpoints do not say, and their means are all from the last round.

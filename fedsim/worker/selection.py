@@ -40,6 +40,10 @@ class Selector:
         return np.sort(chosen)[random.random(len(chosen)) >= settings.client_dropout]
 
     def losses(self, ids: Tensor) -> Tensor:
+        require(
+            not self._server.personal,
+            "candidates.losses scores the server's model, which lacks the layers that stay on the clients",
+        )
         asked = self._checked(ids, "candidates.losses takes")
         self.polled.update(asked.tolist())
         losses = torch.zeros(self._plan.clients, dtype=torch.float64)

@@ -96,6 +96,8 @@ class Simulation:
         if not history.round:
             self._checkpoint()
         self._started = time.perf_counter() - history.wall_s
+        if self._experiment.settings.model.finetune and history.round < self._plan.rounds:
+            self._score_without_finetuning()
         checkpoint_due = False
         while history.round < self._plan.rounds:
             if self._owes_row():
@@ -117,6 +119,18 @@ class Simulation:
         self._control.stop_if_asked()
         replicas.require_alike(federation.server.tensors(), self._group, history.round)
         self._saver.save_models(federation.layout, model, averaged, federation.clients.store.kept(), whole)
+
+    def _score_without_finetuning(self) -> None:
+        """In a run that has been made longer, the row that was the last still has the fine-tuned scores."""
+        history = self._history
+        if not history.rows or history.logged["round"] < history.round:
+            return
+        federation = self._federation
+        figures = self._evaluator.figures(federation.global_model(), federation.clients.worker_of, last=False)
+        self._control.stop_if_asked()
+        history.rows[-1] = history.logged | figures
+        if self._log:
+            self._log.rewrite(history.rows)
 
     def _play_until_meeting(self) -> list[Played]:
         """Rounds that can be called off come one at a time, so a stop loses none that was finished."""

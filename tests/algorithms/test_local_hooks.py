@@ -249,6 +249,18 @@ def of_frozen_passes_only(self, clients, server):
     return clients.batch.forward().loss + near.square().sum(2)
 
 
+def beside_a_live_term(self, clients, server):
+    own = clients.batch.forward()
+    received = clients.batch.forward(server.x)
+    return 0.5 * own.loss + own.features.square().mean(2) + 0.1 * received.features.square().mean(2)
+
+
+def beside_changed_logits(self, clients, server):
+    total = clients.batch.loss(2 * clients.batch.forward().output)
+    total -= (clients.x.detach() - server.x).square().sum(1, keepdim=True)
+    return total / 2
+
+
 def keeps_the_graph(self, clients, server):
     clients.state["s"] += clients.batch.forward().features.sum((1, 2))[:, None]
     return clients.batch.forward().loss
@@ -262,6 +274,8 @@ def declare(self, clients, server):
     ("hook", "function", "message"),
     [
         ("loss", of_frozen_passes_only, "adds a term that has no gradient"),
+        ("loss", beside_a_live_term, "adds a term that has no gradient"),
+        ("loss", beside_changed_logits, "adds a term that has no gradient"),
         ("loss", lambda self, clients, server: clients.batch.forward(clients.x).loss, "has no gradient"),
         ("loss", lambda self, clients, server: clients.batch.forward().loss.mean(), "a loss for each sample"),
         ("loss", lambda self, clients, server: clients.batch.gradient(server.x), "cannot call gradient"),
@@ -284,6 +298,20 @@ def test_slips_are_refused_before_a_run(tmp_path, hook, function, message):
     algorithm = type("Mine", (Algorithm,), {"init": declare, hook: function})
     with pytest.raises(BadInput, match=message):
         Rig(tmp_path, algo=algorithm, model="mlp")
+
+
+def test_constants_within_terms_that_have_a_gradient_are_let_through(tmp_path):
+    class Mine(FedAvg):
+        def loss(self, clients, server):
+            own = clients.batch.forward()
+            received = clients.batch.forward(server.x)
+            q = received.output.softmax(2)
+            divergence = (q * q.log()).sum(2) - (q * own.output.log_softmax(2)).sum(2)
+            excess = own.loss - received.loss
+            not_yet = torch.zeros_like(own.loss)
+            return sum([own.loss, divergence, excess.relu(), excess * excess, not_yet])
+
+    assert Rig(tmp_path, algo=Mine, model="mlp").state.server.hook_facts.ignores_filler
 
 
 class HeadFirst(nn.Module):

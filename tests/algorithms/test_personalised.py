@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from reference import BASE, UNEQUAL, Reference, assert_same, bare, normed, write_data
+from running import assert_same_run
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -369,6 +370,21 @@ def test_ifca_downloads_every_model_and_uploads_one(given, tmp_path):
     assert last.bytes_down == 4 * 3 * 4 * weights
 
 
+def test_compression_leaves_the_statistics_of_ifcas_models_whole(given, tmp_path):
+    given |= {"algo": "ifca", "model": drawn, "rounds": 1}
+    whole = saved(fedsim.run(**given, out=tmp_path / "whole"))
+    sparse = saved(fedsim.run(**given, compress="topk:0.1", out=tmp_path / "sparse"))
+    assert torch.equal(sparse["1.running_var"], whole["1.running_var"])
+    assert not torch.equal(sparse["0.weight"], whole["0.weight"])
+
+
+def test_a_fine_tuned_run_that_is_made_longer_is_the_longer_run(given, tmp_path):
+    given |= {"algo": "fedavg", "finetune": 1, "eval_every": 1}
+    fedsim.run(**given | {"rounds": 2}, out=tmp_path / "run")
+    longer = fedsim.run(resume=tmp_path / "run", rounds=3, quiet=True)
+    assert_same_run(longer.path, fedsim.run(**given, out=tmp_path / "whole").path)
+
+
 def test_nothing_adapts_on_test_data(given, tmp_path):
     given |= {"algo": "perfedavg", "finetune": 1}
     before = saved(fedsim.run(**given, out=tmp_path / "before"), "model_personal.pt")
@@ -400,6 +416,9 @@ def test_central_is_one_run_on_the_pooled_data_with_the_clients_work(given, tmp_
         {"algo": "ifca", "dp_clip": 1.0, "dp_noise": 0.0},
         {"algo": "fedper", "dp_clip": 1.0, "dp_noise": 0.0},
         {"algo": "central", "finetune": 1},
+        {"algo": "fedproto", "compress": "topk:0.1"},
+        {"algo": "fedproto", "faulty": 0.5},
+        *({"algo": algo, "optimizer": "adamw"} for algo in ("ditto", "apfl", "qfedavg", "mimelite")),
     ],
 )
 def test_refusals(flags):

@@ -184,6 +184,21 @@ def test_a_chosen_cohort_resumes_bit_for_bit_on_other_workers(given, tmp_path):
     assert_same_run(half.path, whole.path)
 
 
+class Shrunk(FedAvg):
+    def global_model(self, server):
+        return server.x * (1 - 0.5 ** (server.round + 1))
+
+
+def test_a_resume_that_only_scores_sees_the_last_round(given, tmp_path):
+    """As after a stop in the last evaluation."""
+    expected = trained(tmp_path / "run", given | {"algo": Shrunk, "workers": 1})
+    info = tmp_path / "run" / "run.json"
+    info.write_text(info.read_text().replace('"done"', '"interrupted"'))
+    (tmp_path / "run" / "model.pt").unlink()
+    fedsim.run(resume=tmp_path / "run", algo=Shrunk, quiet=True)
+    assert_same(torch.load(tmp_path / "run" / "model.pt"), expected)
+
+
 class Twice(FedAvg):
     def select(self, server, candidates):
         return torch.tensor([1, 1])
@@ -194,7 +209,18 @@ class Renamed(FedAvg):
         return {"change": inbox.mean()["delta"]}
 
 
-@pytest.mark.parametrize(("algo", "reason"), [(Twice, "distinct ids"), (Renamed, "names and shapes")])
+class WorstOfOwnHeads(FedAvg):
+    def personal_layers(self, model):
+        return [fedsim.head(model)]
+
+    def select(self, server, candidates):
+        return candidates.losses(torch.arange(server.clients)).topk(candidates.count).indices
+
+
+@pytest.mark.parametrize(
+    ("algo", "reason"),
+    [(Twice, "distinct ids"), (Renamed, "names and shapes"), (WorstOfOwnHeads, "lacks the layers")],
+)
 def test_a_wrong_answer_is_named(given, tmp_path, algo, reason):
     with pytest.raises((BadInput, RunFailed), match=reason):
         fedsim.run(**given | {"algo": algo, "cohort": 2, "workers": 1}, out=tmp_path / "run")

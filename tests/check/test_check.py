@@ -6,6 +6,7 @@ import pytest
 from running import ROOT
 
 from fedsim import Algorithm
+from fedsim.algorithms.fedavg import FedAvg
 from fedsim.check.contract import CLIENTS, Contract
 from fedsim.check.ranks import Ranks
 from fedsim.cli.main import main
@@ -31,6 +32,26 @@ def faults(ranks, tmp_path):
 @pytest.mark.parametrize("algo", algorithms.shipped())
 def test_every_built_in_keeps_the_contract(faults, algo):
     assert list(faults(algo).values()) == [None] * 7
+
+
+class StartsAhead(FedAvg):
+    def init(self, clients, server):
+        clients.state["last"] = clients.zeros()
+
+    def receive(self, clients, server):
+        clients.x += clients.state["last"] / (1 + server.round)
+
+    def send(self, clients, server):
+        clients.state["last"] = 0.3 * (clients.x - server.x)
+        return super().send(clients, server)
+
+    def global_model(self, server):
+        return server.x * (1 - 0.5 ** (server.round + 1))
+
+
+def test_a_users_own_loop_runs_receive_and_global_model(ranks, tmp_path):
+    verdicts = Contract({"algo": StartsAhead}, tmp_path, ranks).verdicts()
+    assert [(verdict.fault, verdict.exemption) for verdict in verdicts] == [(None, None)] * 7
 
 
 class Uphill(Algorithm):

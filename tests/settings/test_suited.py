@@ -34,6 +34,7 @@ def settle(tmp_path):
         ("input.txt", {}, ("gpt", "adamw", 1e-3, 1)),
         ("input.txt", {"model": "lstm"}, ("lstm", "adamw", 3e-3, 1)),
         ("input.txt", {"algo": "scaffold"}, ("gpt", "sgd", 0.1, 1)),
+        ("input.txt", {"algo": "ditto"}, ("gpt", "sgd", 0.1, 1)),
         ("input.txt", {"optimizer": "muon"}, ("gpt", "muon", 0.02, 1)),
         ("input.txt", {"lr": 0.1, "clip_grad": 0}, ("gpt", "adamw", 0.1, 0)),
     ],
