@@ -27,10 +27,10 @@ class FedSAM(FedAvg):
 
     def correct(self, clients: Clients, server: Server) -> None:
         rho = (0.7 if self.adaptive else 0.1) if self.rho is None else self.rho
-        uphill = scaled = clients.grad
-        if self.adaptive:
-            t = (clients.x.abs() + self.eta).where(clients.columns("*weight*"), 1)
-            scaled = t * clients.grad
-            uphill = t * scaled
+        if not self.adaptive:
+            clients.batch.look_along(rho, normalise=True)
+            return
+        t = (clients.x.abs() + self.eta).where(clients.columns("*weight*"), 1)
+        scaled = t * clients.grad
         length = scaled.norm(dim=1, keepdim=True).clamp(min=1e-16)
-        clients.grad.copy_(clients.batch.gradient(clients.x.addcmul(uphill, rho / length)))
+        clients.grad.copy_(clients.batch.gradient(clients.x.addcmul(t * scaled, rho / length)))

@@ -27,7 +27,7 @@ class PerFedAvg(FedAvg):
     """The rate of the adapting step."""
 
     def correct(self, clients: Clients, server: Server) -> None:
-        clients.grad.copy_(clients.second_batch.gradient(clients.x.sub(clients.grad, alpha=self.alpha)))
+        clients.second_batch.look_along(-self.alpha)
 
     def local_model(self, clients: Clients, server: Server) -> Tensor:
         return clients.x - self.alpha * clients.full_gradient(clients.x)

@@ -57,6 +57,12 @@ class LocalBatch(Protocol):
         The pass updates the [n, S] `statistics`, if it is given any.
         """
 
+    def look_along(self, size: float, normalise: bool = False) -> None:
+        """g <- gradient(x + size * g), for the clients' own x and g. With `normalise`, g / |g| is added.
+
+        It is faster than writing that out, since wide dense layers may never store their gradient.
+        """
+
     def descend(
         self,
         x: Tensor,
@@ -77,6 +83,8 @@ class LocalData:
     def __init__(self, reason: str = "is known only in a run") -> None:
         self.logged: list[str] = []
         """In a rehearsal, the names that were given to `log`."""
+        self.looks_along = False
+        """In a rehearsal, whether `look_along` was called."""
         self._reason = reason
 
     def batch(self, name: str) -> LocalBatch:

@@ -1,6 +1,8 @@
 """Giving an algorithm's hooks their clients' data, and running the hooks that a wave's training calls."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +14,10 @@ from torch import Tensor
 from fedsim.algorithm import Clients
 from fedsim.engine.client_data import ClientData
 from fedsim.engine.engines import Outcome, Tuned
+from fedsim.engine.look_along import gradient_nearby, step_size
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.engine.passes import ForwardPass, Passes
+from fedsim.engine.stacked.low_rank import LowRankLayers
 from fedsim.engine.step_batch import StepBatch
 from fedsim.errors import require
 from fedsim.local import LocalBatch
@@ -106,9 +110,11 @@ class LocalWork:
     def finish(self, wave: Wave) -> None:
         wave.views.clients.local = _Finished(self, wave.rows, 0, len(wave))
 
-    def step(self, rows: WaveRows, low: int, high: int, batch: Batch) -> "Step":
+    def step(
+        self, rows: WaveRows, low: int, high: int, batch: Batch, low_rank: LowRankLayers | None
+    ) -> "Step":
         """Begin a step of these rows."""
-        step = Step(self, rows, low, high, batch)
+        step = Step(self, rows, low, high, batch, low_rank)
         rows.views(low, high).clients.local = step
         return step
 
@@ -185,8 +191,17 @@ class _Finished(_Starting):
 class Step(_Starting):
     """The same during one step, whose gradient it also finds."""
 
-    def __init__(self, work: LocalWork, rows: WaveRows, low: int, high: int, batch: Batch) -> None:
+    def __init__(
+        self,
+        work: LocalWork,
+        rows: WaveRows,
+        low: int,
+        high: int,
+        batch: Batch,
+        low_rank: LowRankLayers | None,
+    ) -> None:
         super().__init__(work, rows, low, high)
+        self._low_rank = low_rank
         self._batch = batch
         self._own: ForwardPass | None = None
         """While `loss` runs: the pass that it is about."""
@@ -198,7 +213,15 @@ class Step(_Starting):
         batch = self._batch if name == "batch" else self._second_batch
         own = self._own if name == "batch" else None
         gradient = None if self._own else self._further_gradient
-        return StepBatch(self._work.passes, batch, own, self.model_at, gradient, self._work.may_step_early)
+        return StepBatch(
+            self._work.passes,
+            batch,
+            own,
+            self.model_at,
+            gradient,
+            self._look_along,
+            self._work.may_step_early,
+        )
 
     def log(self, name: str, values: Tensor) -> None:
         names = self._work.facts.step_logs
@@ -242,20 +265,40 @@ class Step(_Starting):
         work = self._work
         shared = self._layout.shared
         model = self.model_at(x, statistics, training=True)
-        self._is_further = True
-        with work.passes.watching_head() as head_inputs:
-            clients = replace(self._views.clients, x=model["weights"][:, : shared["weights"]])
-            objective = _Objective(self, clients, batch, head_inputs)
-            grad, buffers = work.passes.gradient(
-                model, batch, objective if "loss" in work.hooks.defined else None
-            )
-        self._is_further = False
-        if objective.direct is not None:
+        clients = replace(self._views.clients, x=model["weights"][:, : shared["weights"]])
+        with self._further_objective(clients, batch) as objective:
+            grad, buffers = work.passes.gradient(model, batch, objective)
+        if objective and objective.direct is not None:
             grad[:, : shared["weights"]] += objective.direct
         if statistics is not None:
             statistics.copy_(buffers[:, : shared["buffers"]])
         work.optimizer.clip(grad)
         return grad[:, : shared["weights"]]
+
+    def _look_along(self, batch: Batch, size: float, normalise: bool) -> None:
+        work = self._work
+        require(work.facts.looks_along or not work.hooks.hides_rows, f"look_along {_UNFORESEEN}")
+        clients = self._views.clients
+        if self._low_rank:
+            with self._further_objective(clients, batch) as objective:
+                gradient_nearby(
+                    work.passes.engine, self._views, self._low_rank, batch, objective, size, normalise
+                )
+            return
+        length = clients.grad.norm(dim=1, keepdim=True) if normalise else torch.ones_like(clients.lr)
+        nearby = clients.x.addcmul(clients.grad, step_size(size, length))
+        clients.grad.copy_(self._further_gradient(batch, nearby, None))
+
+    @contextmanager
+    def _further_objective(self, clients: Clients, batch: Batch) -> Iterator["_Objective | None"]:
+        """The `loss` hook, if there is one, for a pass at other weights."""
+        if "loss" not in self._work.hooks.defined:
+            yield None
+            return
+        self._is_further = True
+        with self._work.passes.watching_head() as head_inputs:
+            yield _Objective(self, clients, batch, head_inputs)
+        self._is_further = False
 
     @cached_property
     def _second_batch(self) -> Batch:

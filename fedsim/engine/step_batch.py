@@ -27,6 +27,7 @@ class StepBatch:
     _own: ForwardPass | None
     _model_at: Callable[[Tensor, Tensor | None, bool], Rows]
     _gradient: Callable[[Batch, Tensor, Tensor | None], Tensor] | None
+    _look_along: Callable[[Batch, float, bool], None]
     _may_step_early: bool
     """Whether a further gradient is the engine's own, for rows that are given whole."""
 
@@ -55,6 +56,11 @@ class StepBatch:
         if self._gradient is None:
             raise BadInput(NO_GRADIENT)
         return self._gradient(self._batch, x, statistics)
+
+    def look_along(self, size: float, normalise: bool = False) -> None:
+        if self._gradient is None:
+            raise BadInput(NO_GRADIENT)
+        self._look_along(self._batch, size, normalise)
 
     def descend(
         self,

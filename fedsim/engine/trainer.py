@@ -69,7 +69,8 @@ class Trainer:
         self._steps_call_hooks = bool(hooks.defined & OF_A_STEP)
         self._phases = Phases(optimizer, engine.layout) if "trains" in hooks.defined else None
         edits_gradient = local.facts.edits_gradient if local else "correct" in hooks.defined
-        self._plain_descent = optimizer.is_plain_descent and not edits_gradient
+        looks_along = local is not None and local.facts.looks_along
+        self._plain_descent = optimizer.is_plain_descent and not edits_gradient and not looks_along
         self._low_rank_slots = low_rank_slots if isinstance(engine, Tuned) else ()
         self._low_rank: LowRankLayers | None = None
         self.steps = {"taken": 0, "replayed": 0}
@@ -159,7 +160,7 @@ class Trainer:
         batch = self.feed.batch(table.sample[drawn], table.variant[drawn], real)
         step = None
         if self.local and self._steps_call_hooks:
-            step = self.local.step(rows, segment.low, segment.high, batch)
+            step = self.local.step(rows, segment.low, segment.high, batch, low_rank)
         trains = self._hooks.trains(views.clients) if self._phases else None
         rates = views.clients.lr if trains is None else views.clients.lr * trains
         descend = rates if update and self._plain_descent else None

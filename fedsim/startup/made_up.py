@@ -196,6 +196,10 @@ class MadeUpBatch:
         require(self.local.hook != "loss", NO_GRADIENT)
         return self.local.weights(x, statistics).cos()
 
+    def look_along(self, size: float, normalise: bool = False) -> None:
+        require(self.local.hook != "loss", NO_GRADIENT)
+        self.local.looks_along = True
+
     def descend(
         self,
         x: Tensor,

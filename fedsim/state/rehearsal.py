@@ -33,6 +33,8 @@ class HookFacts:
     """Whether `loss` may read `clients.x`."""
     edits_gradient: bool = False
     """Whether a step needs its weights and its whole gradient in the rows, so that no layer steps early."""
+    looks_along: bool = False
+    """Whether a step's gradient is taken anew by `look_along`, which low-rank layers can follow."""
     starts_from_server: bool = True
     """Whether `receive` leaves `clients.x` alone."""
     downloads_x: bool = True
@@ -110,6 +112,7 @@ class _Rehearsal:
         hooks = self._hooks
         writes_x, replaces_x = self._receive()
         self._step()
+        looks_along = self._clients.local.looks_along
         hooks.local_model(self._turn_to("local_model"))
         message = hooks.send(self._turn_to("send"))
         self._update(message)
@@ -132,16 +135,18 @@ class _Rehearsal:
             asks=asked | Needs.of(hooks.algorithm).passes,
             loss_reads_weights=loss_reads_weights,
             edits_gradient=loss_reads_weights or self._correct_needs_rows(facts),
+            looks_along=looks_along,
             starts_from_server=receives_alike and not writes_x,
             downloads_x=reads_server_x or not (replaces_x and receives_alike),
             step_logs=tuple(dict.fromkeys(self._logs)),
         )
 
     def _correct_needs_rows(self, facts: HookFacts) -> bool:
-        """It does not if all that it does is to train a second model, as Ditto's does."""
+        """It does not if all that it does is to train a second model, as Ditto's does, or to look along."""
         used = self._client_reads["correct"]
         # A pass reads the personal layers from the rows.
-        takes_passes_only = "batch" in used and not Needs.of(self._hooks.algorithm).personal_layers
+        uses_batches = not used.isdisjoint({"batch", "second_batch"})
+        takes_passes_only = uses_batches and not Needs.of(self._hooks.algorithm).personal_layers
         stands_aside = takes_passes_only and used.isdisjoint({"x", "grad"}) and facts.is_steady("correct")
         return "correct" in self._hooks.defined and not stands_aside
 

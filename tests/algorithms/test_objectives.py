@@ -188,11 +188,12 @@ def test_feddecorrs_term_for_uncorrelated_and_for_identical_features():
     assert term(FedDecorr(beta=1), normal(8, 1).expand(8, 5)).item() == pytest.approx(7**2 / 8)
 
 
-def test_fedsam_on_a_quadratic():
+def test_adaptive_sam_on_a_quadratic():
     def gradient(w):
         return 3 * (w - 2)
 
     x = torch.tensor([[5.0], [-1.0], [2.0]])
     clients = SimpleNamespace(x=x, grad=gradient(x), batch=SimpleNamespace(gradient=gradient))
-    FedSAM(rho=0.25).correct(clients, None)
-    torch.testing.assert_close(clients.grad, gradient(x) + 3 * 0.25 * (x - 2).sign())
+    clients.columns = lambda pattern: torch.tensor([True])
+    FedSAM(rho=0.25, adaptive=True, eta=1).correct(clients, None)
+    torch.testing.assert_close(clients.grad, gradient(x) + 3 * 0.25 * (x.abs() + 1) * (x - 2).sign())

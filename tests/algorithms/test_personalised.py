@@ -331,6 +331,9 @@ class Quadratics:
     def gradient(self, x, statistics=None):
         return self.curvature * (x - self.optimum)
 
+    def look_along(self, size):
+        self.grad = self.gradient(self.x + size * self.grad)
+
     def descend(self, x, lr, statistics, towards, pull):
         x -= lr * (self.gradient(x, statistics) + pull * (x - towards))
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedsim
+from fedsim.algorithms.fedlc import FedLC
 from fedsim.engine.stacked.low_rank import LowRankLayers, standing_for
 from fedsim.startup.choice.wide_layers import find_low_rank_slots
 from fedsim.startup.memory import Footprint
@@ -102,6 +103,22 @@ def test_it_trains_as_plain_pytorch_does_if_the_weight_has_no_other_use(tmp_path
     assert found.info["low_rank"] == shared
     assert (found.info["steps"]["replayed"] > 0) == (device == "cuda")
     expected = run(tmp_path / "cpu", model=model, engine="plain")
+    torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-5, rtol=0)
+
+
+class LooksTwice(FedLC):
+    def correct(self, clients, server):
+        clients.batch.look_along(0.3, normalise=True)
+        clients.second_batch.look_along(-0.2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("algo", ["fedsam", LooksTwice])
+def test_it_stays_shared_for_a_gradient_nearby(tmp_path, algo, device):
+    found = run(tmp_path / "shared", model=wide, algo=algo, device=device)
+    assert found.info["low_rank"] == ["2.weight"]
+    assert (found.info["steps"]["replayed"] > 0) == (device == "cuda")
+    expected = run(tmp_path / "cpu", model=wide, algo=algo, engine="plain")
     torch.testing.assert_close(weights(found.path), weights(expected.path), atol=1e-5, rtol=0)
 
 

@@ -6,7 +6,7 @@ share one product with the server's weight, and each adds a small correction of 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +41,8 @@ class LowRankLayers:
         """`views` are of the largest wave, and `slots` number its weights. Products are taken in `dtype`."""
         self._factors = {slot: _Factors(views["weights"][slot], steps * width, dtype) for slot in slots}
         self._places = torch.arange(steps * width, device=views["weights"][0].device).view(steps, width)
+        self.latest: dict[int, LowRankWeight] = {}
+        """Each slot's use in the latest step."""
 
     def tensors(self) -> dict[str, Tensor]:
         """What a step writes."""
@@ -56,20 +58,27 @@ class LowRankLayers:
             # A client that diverged has left NaNs here, which zeros on the left would not cancel.
             factors.right.zero_()
 
-    @contextmanager
     def step(
         self, views: Views, into: list[Tensor], first: int, step: Tensor, width: int, rates: Tensor
-    ) -> Iterator[tuple[Views, list[Tensor]]]:
+    ) -> AbstractContextManager[tuple[Views, list[Tensor]]]:
         """Yields what to give `Engine.gradient` for the clients from row `first` on, at their `step`."""
         clients = slice(first, first + len(rates))
         places = self._places.index_select(0, step)[0, :width]
+        self.latest = {
+            slot: LowRankWeight(factors, clients, places, rates) for slot, factors in self._factors.items()
+        }
+        return self.standing_in(views, into)
+
+    @contextmanager
+    def standing_in(self, views: Views, into: list[Tensor]) -> Iterator[tuple[Views, list[Tensor]]]:
+        """The same for any pass of the latest step."""
         weights = list(views["weights"])
         into = list(into)
         active = {}
-        for slot, factors in self._factors.items():
-            weights[slot] = factors.placeholder[clients]
+        for slot, layer in self.latest.items():
+            weights[slot] = layer.factors.placeholder[layer.clients]
             into[slot] = into[slot][:0]
-            active[factors.placeholder.data_ptr()] = LowRankWeight(factors, clients, places, rates)
+            active[layer.factors.placeholder.data_ptr()] = layer
         token = _active.set(active)
         try:
             yield views | {"weights": weights}, into
@@ -94,6 +103,21 @@ class LowRankWeight:
     rates: Tensor
     """[client, 1]."""
     used: bool = False
+    gradient: tuple[Tensor, Tensor] | None = None
+    """After the backward pass: [client, batch, out] and [client, batch, in], the gradient's two factors."""
+
+    def squared_norm(self) -> Tensor:
+        """[client] of the gradient. |L^T R|^2 is the sum of (L L^T) * (R R^T), which are small."""
+        if self.gradient is None:
+            return self.rates.new_zeros(len(self.rates))
+        left, right = (factor.to(self.rates.dtype) for factor in self.gradient)
+        return ((left @ left.mT) * (right @ right.mT)).sum((1, 2)).clamp(min=0)
+
+    def move_instead(self, size: Tensor) -> None:
+        """Take back the step, and add [client, 1] times the gradient, until another pass takes its own."""
+        self.used = False
+        if self.gradient is not None:
+            self.factors.left[self.clients].index_copy_(1, self.places, self.gradient[0] * size[:, None])
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[client, batch, out]. Its backward pass takes the layer's step."""
@@ -154,4 +178,5 @@ class _Linear(torch.autograd.Function):
             for_inputs = (grad @ factors.start).baddbmm_(torch.bmm(grad, left.mT), right)
         factors.left[weight.clients].index_copy_(1, weight.places, grad * -weight.rates[:, None])
         right.index_copy_(1, weight.places, inputs)
+        weight.gradient = grad, inputs.detach()
         return for_inputs, None, None
