@@ -26,7 +26,18 @@ def conv2d(
     # Libraries are slow on few channels, as in LeNet or any first layer, and fast on many.
     if min(inputs, outputs) < 16 or outputs % _LANES:
         return _Pooled.apply(None, images.float(), kernel, bias, padding)
-    return _Pooled.apply(alone().float(), images, kernel, bias, padding)
+    whole = alone()
+    if not whole.requires_grad:
+        return _maxima(whole)
+    return _Pooled.apply(whole.float(), images, kernel, bias, padding)
+
+
+def _maxima(whole: Tensor) -> Tensor:
+    """Without a backward pass, no places are needed, and only the maxima have to be cast."""
+    height, width = (side - side % 2 for side in whole.shape[3:])
+    rows = torch.maximum(whole[..., 0:height:2, :width], whole[..., 1:height:2, :width])
+    blocks = torch.maximum(rows[..., 0::2], rows[..., 1::2]).movedim(2, 4)
+    return blocks.new_empty(blocks.shape, dtype=torch.float32).copy_(blocks).movedim(4, 2)
 
 
 class _Pooled(torch.autograd.Function):
