@@ -4,13 +4,13 @@ from contextlib import closing
 
 import pytest
 from running import ROOT
+from sampled import all_or
 
 from fedsim import Algorithm
 from fedsim.algorithms.fedavg import FedAvg
 from fedsim.check.contract import CLIENTS, Contract
 from fedsim.check.ranks import Ranks
 from fedsim.cli.main import main
-from fedsim.settings import algorithms
 
 EXAMPLE = str(ROOT / "examples" / "fedcm.py")
 
@@ -29,7 +29,12 @@ def faults(ranks, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("algo", algorithms.shipped())
+ONE_OF_EACH_KIND = (
+    "postlocal overlap scaffold fedbn moon ditto qfedavg fedexp fedbuff dpsgd hierarchical streaming"
+)
+
+
+@pytest.mark.parametrize("algo", all_or(*ONE_OF_EACH_KIND.split()))
 def test_every_built_in_keeps_the_contract(faults, algo):
     assert list(faults(algo).values()) == [None] * 7
 

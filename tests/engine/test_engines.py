@@ -7,6 +7,7 @@ import pytest
 import running
 import torch
 from rig import Rig, images
+from sampled import all_or
 from small_convnet import small_net
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +21,6 @@ from fedsim.engine.graphs import Eager
 from fedsim.engine.optimizer import RowOptimizer
 from fedsim.errors import BadInput
 from fedsim.models.catalog import IMAGE_MODELS
-from fedsim.settings import algorithms
 from fedsim.settings.groups import OptimizerSettings
 
 
@@ -63,7 +63,13 @@ def test_dense_layers_may_take_their_own_step(tmp_path, cpu_kernels, model, mome
     rig.assert_close(rig.train(Tuned, 3), rig.train(Plain, 1), 1e-4)
 
 
-@pytest.mark.parametrize("algo", algorithms.shipped())
+# The reference tests run every algorithm on both engines too, in float64.
+ONE_OF_EACH_KIND = (
+    "sync overlap diloco scaffold fedbn moon fedsam fedproto ditto fedrep fedasync sgp streaming"
+)
+
+
+@pytest.mark.parametrize("algo", all_or(*ONE_OF_EACH_KIND.split()))
 def test_tuned_equals_plain_for_every_algorithm(tmp_path, algo):
     settings = {"algo": algo, "model": small_net, "local_epochs": 1, "batch_size": 4, "rounds": 3, "lr": 0.01}
     if algo == "streaming":

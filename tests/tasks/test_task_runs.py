@@ -1,7 +1,6 @@
 """Whole runs of every task, with real workers."""
 
 import math
-import os
 import re
 from itertools import cycle, product
 
@@ -10,6 +9,7 @@ import pytest
 import torch
 from own_tasks import CASES, HERE, Sparse, write_case
 from running import ROOT, assert_same_run, info, rows, weights
+from sampled import EVERY_PAIR
 
 import fedsim
 from fedsim.needs import hooks_of
@@ -24,7 +24,6 @@ GOALS = {
     "sparse": "worst",
 }
 NEW_TASKS = [name for name in GOALS if name != "classification"]
-EVERY_PAIR = bool(os.environ.get("FEDSIM_EVERY_PAIR"))
 """Run every algorithm and stage with every task, which takes minutes."""
 SHORT = {"rounds": 3, "tau": 2, "batch_size": 4, "lr": 0.05, "schedule": "constant", "eval_every": 1}
 HERE_ALONE = {"workers": 1, "device": "cpu", "precision": "fp32", "quiet": True}
