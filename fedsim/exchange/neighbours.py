@@ -91,7 +91,8 @@ class Neighbours:
             [length * rows for rows in routes.received],
         )
         first = len(self._row_of)
-        self.messages[first : first + sum(routes.received)] = incoming.view(-1, length)
+        count = sum(routes.received)
+        self.messages[first : first + count] = incoming.view(count, length)
 
     def mix(self, round_index: int, clients: Iterable[int], into: Iterable[Tensor]) -> None:
         """Write each client's weighted sum into its row."""

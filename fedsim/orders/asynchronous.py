@@ -27,7 +27,7 @@ class Asynchronous(Order):
 
     mode: ClassVar[Mode] = "asynchronous"
     defaults: ClassVar[Defaults] = {"weighting": "uniform", "topology": "server"}
-    needs_rows: ClassVar[bool] = False
+    can_group_starts: ClassVar[bool] = True
     mixes_models: ClassVar[bool] = False
     """The entry "delta" arrives as the client's model less the server's present one."""
 
@@ -46,6 +46,11 @@ class Asynchronous(Order):
     def starts_differ(self) -> bool:
         """So few clients start from each version that a wave must take them from several."""
         return self.arrivals < _SMALL_WAVE
+
+    @property
+    def weighs_messages(self) -> bool:
+        """Whether any staleness has a weight below 1."""
+        return self.weight(2**31) != 1
 
     def weight(self, staleness: int) -> float:
         kind, numbers = _parse(self.staleness)
@@ -75,7 +80,7 @@ class Asynchronous(Order):
             f"--concurrency {self.concurrency} exceeds --clients {rounds.clients}",
         )
         require(
-            not needs.mean or (self.weight(2**31) == 1 and not self.mixes_models),
+            not (needs.mean and (self.weighs_messages or self.mixes_models)),
             f"{name}'s server tracks the sum of its clients' states, so each message must count in full; "
             "use --order buffered with --staleness constant",
         )

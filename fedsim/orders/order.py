@@ -62,8 +62,9 @@ class Order(ABC):
     """For the simulated clock: the next steps wait for a mean ("blocking"), or hide it ("overlapped")."""
     defaults: ClassVar[Defaults] = {}
     """For other flags. They replace those that an algorithm inherits, but not those beside its `order`."""
-    needs_rows: ClassVar[bool] = True
-    """With `starts_differ`: hooks that cannot take a row for each client are refused."""
+    can_group_starts: ClassVar[bool] = False
+    """With `starts_differ`, for hooks that need a single server: its worker can make up each wave of clients
+    that start alike. Otherwise such hooks get one client at a time."""
 
     @property
     def starts_differ(self) -> bool:

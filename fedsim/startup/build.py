@@ -28,10 +28,11 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
 from fedsim.models.samples import Samples
 from fedsim.needs import Needs
-from fedsim.orders import Streaming, order_of
+from fedsim.orders import Asynchronous, Streaming, order_of
 from fedsim.settings import tasks
 from fedsim.startup.feeds import training_feed
 from fedsim.startup.made_up import MadeUp
+from fedsim.startup.stale_messages import check_stale_messages
 from fedsim.startup.step_checks import check_steps
 from fedsim.startup.task import adapt, build_task
 from fedsim.state.fragments import split
@@ -146,7 +147,8 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
     algorithm = settings.algorithm
     seed = settings.rounds.seed
     clients = experiment.plan.clients
-    keeps_model = order_of(algorithm).keeps_model
+    order = order_of(algorithm)
+    keeps_model = order.keeps_model
     # Under privacy a model has only constant statistics.
     averages_statistics = not keeps_model and not settings.stages.dp_clip
     torch.manual_seed(derive(seed, "start"))
@@ -163,6 +165,8 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
         )
         if made_up and ("loss" in server.hooks.defined or server.hook_facts.takes_passes):
             server.hook_facts = replace(server.hook_facts, ignores_filler=check_steps(server.hooks, made_up))
+        if isinstance(order, Asynchronous):
+            check_stale_messages(order, server, settings.label)
 
     def uplink_for(name: str, shapes: dict[str, torch.Size]) -> Uplink:
         message = MessageLayout(shapes, server.statistics)
@@ -192,9 +196,8 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
         keeps_model=keeps_model,
         keeps_optimizer=settings.optimizer.keep_momentum,
         own_server=first_server(server),
-        received=_received(server, settings.label),
     )
-    return AlgorithmState(server, schema, uplink, gradient_uplink)
+    return AlgorithmState(server, _with_own_starts(schema, server), uplink, gradient_uplink)
 
 
 def _redrawn(experiment: Experiment, layout: Layout, number: int) -> Tensor:
@@ -241,16 +244,13 @@ def _compressors(server: ServerState, uplink: Uplink) -> Rows:
     return {key: row for fragment in fragments for key, row in uplink.of_fragment(fragment).state.items()}
 
 
-def _received(server: ServerState, name: str) -> Rows:
+def _with_own_starts(schema: ClientSchema, server: ServerState) -> ClientSchema:
+    """Make room for what each client has received, under an order whose clients start unlike."""
     order = order_of(server.hooks.algorithm)
     if not order.starts_differ:
-        return {}
+        return schema
     if takes_rows(server):
-        return read_by_clients(server)
-    require(
-        not order.needs_rows,
-        f"under {type(order).__name__}, clients start from different models, so their hooks get a row of "
-        f"`server.x` for each. {name}'s give another result that way; write them along the last dimension, "
-        "as in `server.x.norm(dim=-1, keepdim=True)`, and read no round, epoch or rate of the server",
-    )
-    return {}
+        return replace(schema, received=read_by_clients(server))
+    if order.can_group_starts:
+        return schema
+    return replace(schema, received=read_by_clients(server), trains_alone=True)

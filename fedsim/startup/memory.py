@@ -136,7 +136,7 @@ class Footprint:
     def largest_wave(self, workers: int, room: GpuRoom | None) -> int:
         settings = self.experiment.settings.engine
         plan = self.experiment.plan
-        if settings.deterministic:
+        if settings.deterministic or self.state.schema.trains_alone:
             return 1
         if room:
             fits = room.wave // self.client

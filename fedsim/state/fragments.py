@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedsim.algorithm import Clients, Message
 from fedsim.errors import BadInput, require
+from fedsim.needs import PASSES
 from fedsim.state.hooks import Hooks, blank_clients
 from fedsim.state.layout import Layout
 from fedsim.state.server import ServerState
@@ -75,6 +76,10 @@ class Fragment:
 def split(layout: Layout, server: ServerState, count: int) -> list[Fragment]:
     """Fragments of whole tensors, in the model's order. Each cut is the nearest to that of equal parts."""
     hooks = server.hooks
+    require(
+        server.hook_facts.reads["send"].isdisjoint(PASSES),
+        f"{hooks.name}'s `send` runs the whole model, and under streaming it sees one fragment at a time",
+    )
     _require_column_by_column(hooks)
     size = layout.shared["weights"]
     ends = sorted({slot.span.stop for slot in layout.slots["weights"] if 0 < slot.span.stop <= size})

@@ -225,9 +225,9 @@ class Hooks:
         server = _WatchedServer(self.server, reads)
         state = _WatchedState(self.server.state, reads)
         if clients is not None and clients.received:
-            server.x = clients.received["x"]
+            server.x = _as_received(clients, "x", self.server.x)
             state.data = {
-                name: clients.received.get(f"state/{name}", own) for name, own in state.data.items()
+                name: _as_received(clients, f"state/{name}", own) for name, own in state.data.items()
             }
         server.state = cast(dict[str, Tensor], state)
         before = _versions(server.unwatched_x, state.data)
@@ -294,6 +294,14 @@ class _WatchedState(UserDict[str, Tensor]):
 
     def __or__(self, other: Any) -> Any:
         return dict(self) | other
+
+
+def _as_received(clients: Clients, key: str, own: Tensor) -> Tensor:
+    """A row for each client in place of the server's `own` tensor. A lone client sees an ordinary server."""
+    rows = clients.received.get(key)
+    if rows is None:
+        return own
+    return rows.view(own.shape) if len(rows) == 1 else rows
 
 
 def _versions(x: Tensor, state: dict[str, Tensor]) -> list[tuple[int, int]]:

@@ -12,16 +12,16 @@ from fedsim.state.server import ServerState
 from fedsim.util.seeding import reseeded
 from fedsim.util.tensors import Rows, cloned
 
-CLIENT_HOOKS = ("receive", "correct", "send")
-"""What `loss` reads counts under `correct`."""
 _CLIENTS = 3
 
 
 def read_by_clients(server: ServerState) -> Rows:
-    """One row of each of the server's tensors that clients' hooks read, as views. A number is [1, 1]."""
-    reads = set().union(*(server.hook_facts.reads[hook] for hook in CLIENT_HOOKS))
+    """One row of each of the server's tensors that clients' hooks may read, as views. A number is [1, 1]."""
+    facts = server.hook_facts
     tensors = _tensors(server.hooks.server)
-    return {key: torch.atleast_1d(value)[None] for key, value in tensors.items() if key in {"x", *reads}}
+    # A hook that goes by the round may later read what it has not read yet.
+    keys = {"x", *facts.client_reads} if facts.clients_are_steady else set(tensors)
+    return {key: torch.atleast_1d(value)[None] for key, value in tensors.items() if key in keys}
 
 
 def takes_rows(server: ServerState) -> bool:
@@ -29,8 +29,8 @@ def takes_rows(server: ServerState) -> bool:
 
     `clients.x - server.x` does, by broadcasting. `server.x.norm()` would run, and be wrong.
     """
-    if not all(map(server.hook_facts.is_steady, CLIENT_HOOKS)):
-        # Which entries they read may then change from round to round.
+    if not server.hook_facts.clients_are_steady:
+        # One trial would say nothing about their later rounds.
         return False
     hooks = server.hooks
     with reseeded(0):

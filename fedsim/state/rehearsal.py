@@ -15,6 +15,7 @@ from fedsim.state.logged import Logged, require_column_name
 from fedsim.util.tensors import cloned
 
 CLIENTS = 2
+_CLIENT_HOOKS = ("receive", "correct", "send")
 _WHOLE_DATA = ("full_loss", "full_gradient")
 """These depend on who the clients are, which a graph cannot follow."""
 
@@ -51,6 +52,15 @@ class HookFacts:
     def is_steady(self, hook: str) -> bool:
         """Whether it does the same in every round, since it reads none of the numbers that change."""
         return self.reads[hook].isdisjoint((*PROGRESS, *_WHOLE_DATA))
+
+    @property
+    def client_reads(self) -> set[str]:
+        """What any hook of a client in training read."""
+        return set().union(*(self.reads[hook] for hook in _CLIENT_HOOKS))
+
+    @property
+    def clients_are_steady(self) -> bool:
+        return all(map(self.is_steady, _CLIENT_HOOKS))
 
     def steady_reads(self, hook: str) -> set[str]:
         """What a hook is known to read even in a replayed graph, where nothing can watch it."""
@@ -128,7 +138,6 @@ class _Rehearsal:
         loss_may_read_x = "x" in self._client_reads["loss"] or not facts.is_steady("correct")
         loss_reads_weights = "loss" in hooks.defined and loss_may_read_x
         receives_alike = self._reads["receive"].isdisjoint(PROGRESS)
-        reads_server_x = any("x" in self._reads[hook] for hook in ("receive", "correct", "send"))
         asked = PASSES.intersection(set().union(*self._client_reads.values()))
         return replace(
             facts,
@@ -137,7 +146,7 @@ class _Rehearsal:
             edits_gradient=loss_reads_weights or self._correct_needs_rows(facts),
             looks_along=looks_along,
             starts_from_server=receives_alike and not writes_x,
-            downloads_x=reads_server_x or not (replaces_x and receives_alike),
+            downloads_x="x" in facts.client_reads or not (replaces_x and receives_alike),
             step_logs=tuple(dict.fromkeys(self._logs)),
         )
 

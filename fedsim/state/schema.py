@@ -26,6 +26,8 @@ class ClientSchema:
     keeps_optimizer: bool
     received: Rows = field(default_factory=dict)
     """What hooks see as the server where a wave's clients start from different models. It is never kept."""
+    trains_alone: bool = False
+    """The hooks cannot take a server with a row for each client, so a wave is one client."""
     own_server: Rows = field(default_factory=dict)
     """Under gossip, where each client is its own server."""
 

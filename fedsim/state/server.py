@@ -71,6 +71,23 @@ class ServerState:
             return Download(self.shared)
         return Download({kind: row for kind, row in self.shared.items() if kind not in STATISTICS})
 
+    @property
+    def statistics_bytes(self) -> int:
+        """Of the running statistics that travel with a message, either way."""
+        buffers = self.statistics.get("buffers")
+        return 0 if buffers is None else buffers.nbytes
+
+    @property
+    def download_bytes(self) -> int:
+        """Of the model. Each entry of the server's state that clients read comes on top."""
+        weights = self.hooks.server.x.nbytes if self.hook_facts.downloads_x else 0
+        return weights + self.statistics_bytes
+
+    def state_read_by_clients(self) -> Rows:
+        """The entries that the rehearsal saw them read."""
+        reads = self.hook_facts.client_reads
+        return {name: value for name, value in self.hooks.server.state.items() if f"state/{name}" in reads}
+
     def tensors(self) -> Rows:
         """All that a round may change, under the names that a message to the user gives."""
         model = {f"global model's {kind}": row for kind, row in self.model.items()}

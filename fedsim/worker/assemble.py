@@ -82,6 +82,8 @@ def assemble(
     algorithm: type = type(server.hooks.algorithm)
     for name in sorted(helpers_of(algorithm)):
         note(f"{server.hooks.name} calls `{name}` itself, so that is a helper, and not the hook of that name")
+    if state.schema.trains_alone:
+        note(f"{server.hooks.name}'s hooks need a single server, so its clients train one at a time")
     graphs = make_graphs(settings, layout, state, note)
     choice = choose_way(spec, problem, state, graphs, group, earlier, note)
     engine = choice.engine

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.errors import Stopped, require
+from fedsim.errors import Stopped
 from fedsim.exchange.uplink import When
 from fedsim.network.round import Round, Timing
 from fedsim.network.timetable import Interval, Job, Timetable, turn_of
 from fedsim.orders import Asynchronous
 from fedsim.state.received import read_by_clients
 from fedsim.state.wave import Wave
-from fedsim.util.reachable import own_classes
+from fedsim.util.reachable import Reachable
 from fedsim.util.tensors import Rows, cloned, upload
 from fedsim.worker.in_flight import InFlight
 from fedsim.worker.timed import TimedWorker
@@ -39,21 +39,15 @@ class AsynchronousWorker(TimedWorker):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         plan = self._plan
-        layout = self.exchange.layout
-        x = self._server.hooks.server.x
-        require(
-            not self.order.mixes_models or layout.shapes.get("delta") == x.shape,
-            f'{type(self.order).__name__} needs `send` to return the change of the model as "delta"',
-        )
+        hooks = self._server.hooks
         assert plan.concurrency
         self._timetable = Timetable(
             self._clients.devices, plan.steps, plan.concurrency, plan.cohort_size, *self._message_bytes
         )
-        self._in_flight = InFlight(x, layout.length)
+        self._in_flight = InFlight(hooks.server.x, self.exchange.layout.length)
         self._mixes_versions = bool(self._store.schema.received)
-        classes = own_classes(type(self._server.hooks.algorithm))
-        self._tells_staleness = not all(each.__module__.startswith("fedsim.") for each in classes)
-        """That takes a look ahead in the timetable, which no built-in algorithm needs."""
+        self._tells_staleness = Reachable(type(hooks.algorithm), hooks.defined).mentions("staleness")
+        """That takes a look ahead in the timetable, as far as the slowest client's arrival."""
         self._interval = Interval([], {})
         self._waiting: list[Job] = []
         """Started in earlier rounds, and not yet trained."""

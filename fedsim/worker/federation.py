@@ -101,9 +101,6 @@ class Federation:
 
     def _for_the_clock(self, round_index: int, cohort: np.ndarray, in_lockstep: bool) -> Round:
         exchange = self.lockstep.exchange if self.lockstep and in_lockstep else self.rounds.exchange
-        buffers = self.server.statistics.get("buffers")
-        statistics = 0 if buffers is None else buffers.nbytes
-        weights = self.server.hooks.server.x.nbytes if self.server.hook_facts.downloads_x else 0
         means = 1 if in_lockstep else self.rounds.means_started
         if self.server.hooks.algorithm.pools_data:
             means = 0
@@ -111,8 +108,8 @@ class Federation:
             number=round_index + 1,
             clients=cohort,
             steps=self.plan.steps[cohort],
-            up=means * (exchange.uplink.nbytes + statistics),
-            down=means * (weights + statistics),
+            up=means * (exchange.uplink.nbytes + self.server.statistics_bytes),
+            down=means * self.server.download_bytes,
             mode=Lockstep.mode if in_lockstep else self.rounds.order.mode,
             summable=exchange.uplink.summable,
             polled=len(self.selector.polled) if self.selector else 0,

@@ -127,12 +127,7 @@ class StreamingWorker(RoundWorker):
 
     def for_the_clock(self, usual: Round) -> Round:
         """A fragment comes back with its columns of whatever state the clients' hooks read."""
-        reads = set().union(
-            *(read for hook, read in self._server.hook_facts.reads.items() if hook != "update")
-        )
-        read = {
-            name: value for name, value in self._server.hooks.server.state.items() if f"state/{name}" in reads
-        }
+        read = self._server.state_read_by_clients()
         timed = []
         for fragment, exchange, turn in zip(
             self._fragments, self._exchanges, self.order.turns(self.tau), strict=True

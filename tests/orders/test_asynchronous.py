@@ -212,6 +212,27 @@ def test_a_hook_that_cannot_take_a_row_for_each_client_gets_one_server(timed, ru
     assert together.info["steps"]["taken"] < alone.info["steps"]["taken"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"algo": "fedexp", "order": "buffered"}, "would favour stale messages"),
+        ({"algo": "qfedavg", "order": "mixing"}, r"\(weight, curvature\) would still be about the old one"),
+        ({"algo": "fednova", "order": "mixing"}, 'the change of the model as "delta"'),
+    ],
+    ids=str,
+)
+def test_a_message_that_staleness_would_spoil_is_refused_before_the_run(given, run, tmp_path, flags, message):
+    with pytest.raises(BadInput, match=message):
+        run(given | flags)
+    assert not (tmp_path / "run0").exists()
+
+
+def test_fedexp_is_itself_when_messages_count_in_full(given, run):
+    flags = {"algo": "fedexp", "weighting": "uniform", "rounds": 3}
+    found = run(given | flags, order="buffered", buffer=len(SIZES), staleness="constant")
+    assert_same(model(found), model(run(given | flags)))
+
+
 def test_a_changed_file_of_profiles_is_refused_on_resume(timed, run):
     half = run(timed, algo="fedbuff", rounds=2, eval_every=2)
     before = rows(half.path)
