@@ -82,6 +82,10 @@ def _refuse_timed(record: Record, settings: NetworkSettings, text: str) -> None:
         has_server or not settings.server_bandwidth,
         f"{run} has a ring and no server; use --server-bandwidth with --topology server",
     )
+    require(
+        mode != "gossip" or not settings.server_bandwidth,
+        f"{run} gossips and has no server; leave out --server-bandwidth",
+    )
 
 
 def _first_mode(text: str) -> str:

@@ -114,6 +114,13 @@ class Devices:
         """For each client, the seconds until it is online."""
         return self.availability.waits(now) if self.availability else np.zeros(self.count)
 
+    def quickest_trip(self, steps: np.ndarray, up: int, down: int) -> float:
+        """The fewest seconds in which any client can download, take its steps and upload."""
+        links = self.links
+        busy = 0 if self.settings.jitter else steps * self.step_times
+        transfers = up / links.up.clip(max=links.server) + down / links.down.clip(max=links.server)
+        return float(np.min(busy + transfers + 2 * links.latency))
+
     def race(
         self, number: int, now: float, clients: np.ndarray, steps: np.ndarray, up: int, down: int
     ) -> list[Trip]:

@@ -58,6 +58,7 @@ class Gossip(Order):
             settings.rounds.weighting == "uniform",
             "gossip ends at the plain mean of the clients, whatever their sizes; use --weighting uniform",
         )
+        require(not settings.network.server_bandwidth, "gossip has no server; leave out --server-bandwidth")
         require(
             not stages.compress,
             "gossip sends whole models, where --compress would lose the weights and not just a part of their "

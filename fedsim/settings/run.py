@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-from fedsim.algorithm import Algorithm
+from fedsim.algorithm import Algorithm, order_fields
 from fedsim.data.settings import DataSettings, has_own_clients
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code, read_code
@@ -312,4 +312,7 @@ def _refuse_misplaced(key: str, algorithm: type[Algorithm], label: str) -> None:
         raise BadInput(f"unknown setting {flag(key)!r}. Did you mean {flag(_ELSEWHERE[key])}?")
     owners = [name for name in algorithms.shipped() if key in algorithms.flags_of(name)]
     hint = " For a Dirichlet split use --partition dirichlet:ALPHA." if key == "alpha" else ""
+    orders = [name for name, order in NAMED.items() if key in {each.name for each in order_fields(order)}]
+    if orders and not algorithm.overlap and not hasattr(algorithm, "order"):
+        hint = f" It also comes with --order {orders[0]}."
     require(not owners, f"{flag(key)} belongs to {', '.join(owners)}, not to {label}.{hint}")

@@ -14,9 +14,10 @@ from fedsim.errors import require
 from fedsim.experiment.experiment import Experiment
 from fedsim.experiment.placement import Placement, Share, place
 from fedsim.experiment.privacy import account
+from fedsim.network.devices import Devices
 from fedsim.process import machine
 from fedsim.process.spec import Preflight
-from fedsim.startup.build import Problem, build_model, build_problem, build_state
+from fedsim.startup.build import AlgorithmState, Problem, build_model, build_problem, build_state
 from fedsim.startup.choice.engine_choice import refuse_early
 from fedsim.startup.choice.verdicts import CachedVerdicts
 from fedsim.startup.memory import Footprint
@@ -39,6 +40,8 @@ def run_preflight(experiment: Experiment, share: Share, local_rank: int = 0) -> 
 
     problem = _problem_to_try(experiment, placement, local_rank)
     state = build_state(experiment, problem.layout, problem.feed)
+    if settings.rounds.deadline:
+        _check_deadline(settings.rounds.deadline, experiment, problem, state)
     verdicts = CachedVerdicts(experiment, problem)
     samples = problem.feed.spread(probe.SAMPLES)
     with usercode.user_errors(f"the model fails on a batch of shape {[3, *experiment.dataset.input_shape]}"):
@@ -71,6 +74,17 @@ def run_preflight(experiment: Experiment, share: Share, local_rank: int = 0) -> 
     }
     versions["torch"] = str(torch.__version__)
     return Preflight(placement, facts, problem.layout.size["weights"], privacy, versions, hardware)
+
+
+def _check_deadline(deadline: float, experiment: Experiment, problem: Problem, state: AlgorithmState) -> None:
+    plan = experiment.plan
+    weights = sum(weight.numel() for weight in problem.layout.module.parameters())
+    devices = Devices(experiment.settings.network, plan.clients, plan.settings.seed, weights)
+    quickest = devices.quickest_trip(plan.steps, *state.server.trip_bytes(state.uplink.nbytes))
+    require(
+        quickest <= deadline,
+        f"no client can meet --deadline {deadline:g}: the quickest takes {quickest:.3g} seconds",
+    )
 
 
 def _problem_to_try(experiment: Experiment, placement: Placement, local_rank: int) -> Problem:

@@ -88,6 +88,11 @@ class ServerState:
         reads = self.hook_facts.client_reads
         return {name: value for name, value in self.hooks.server.state.items() if f"state/{name}" in reads}
 
+    def trip_bytes(self, message: int) -> tuple[int, int]:
+        """Up and down, for a client whose message has so many bytes, as far as the rehearsal can tell."""
+        state = sum(value.nbytes for value in self.state_read_by_clients().values())
+        return message + self.statistics_bytes, self.download_bytes + state
+
     def tensors(self) -> Rows:
         """All that a round may change, under the names that a message to the user gives."""
         model = {f"global model's {kind}": row for kind, row in self.model.items()}

@@ -1,12 +1,10 @@
 """Synchronous rounds that go on without the clients who are late or away."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fedsim.errors import require
 from fedsim.network.round import Round, Timing
 from fedsim.util.seeding import stream
 from fedsim.worker.timed import TimedWorker
@@ -35,28 +33,12 @@ class FirstComeWorker(TimedWorker):
         started = started[random.random(count) >= plan.settings.client_dropout]
 
         trips = devices.race(round_index + 1, now, started, plan.steps[started], *self._message_bytes)
-        deadline = now + self._deadline
+        deadline = now + (plan.settings.deadline or math.inf)
         wanted = trips[: plan.cohort_size]
         used = tuple(trip for trip in wanted if trip.arrived <= deadline)
         end = min(wanted[-1].arrived, deadline) if wanted else now
         self._timing = Timing(end, len(started), used, tuple(trips[len(used) :]))
         return np.sort(np.array([trip.client for trip in used], int))
-
-    @cached_property
-    def _deadline(self) -> float:
-        plan = self._plan
-        devices = self._clients.devices
-        links = devices.links
-        up, down = self._message_bytes
-        steps = 0 if devices.settings.jitter else plan.steps * devices.step_times
-        transfers = up / links.up.clip(max=links.server) + down / links.down.clip(max=links.server)
-        quickest = float(np.min(steps + transfers + 2 * links.latency))
-        deadline = plan.settings.deadline or math.inf
-        require(
-            quickest <= deadline,
-            f"no client can meet --deadline {deadline:g}: the quickest takes {quickest:.3g} seconds",
-        )
-        return deadline
 
     def for_the_clock(self, usual: Round) -> Round:
         self._now = self._timing.end

@@ -13,9 +13,7 @@ class TimedWorker(RoundWorker):
     @cached_property
     def _message_bytes(self) -> tuple[int, int]:
         """Up and down."""
-        server = self._server
-        state = sum(value.nbytes for value in server.state_read_by_clients().values())
-        return self.exchange.uplink.nbytes + server.statistics_bytes, server.download_bytes + state
+        return self._server.trip_bytes(self.exchange.uplink.nbytes)
 
     def _timed(self, usual: Round, mode: Mode, timing: Timing) -> Round:
         # Clients download these entries in a round in which nobody happens to be trained, too.

@@ -218,10 +218,11 @@ def test_a_hook_that_cannot_take_a_row_for_each_client_gets_one_server(timed, ru
         ({"algo": "fedexp", "order": "buffered"}, "would favour stale messages"),
         ({"algo": "qfedavg", "order": "mixing"}, r"\(weight, curvature\) would still be about the old one"),
         ({"algo": "fednova", "order": "mixing"}, 'the change of the model as "delta"'),
+        ({"algo": "fedavg", "deadline": 0.02}, "the quickest takes 0.0302 seconds"),
     ],
     ids=str,
 )
-def test_a_message_that_staleness_would_spoil_is_refused_before_the_run(given, run, tmp_path, flags, message):
+def test_what_a_trial_shows_is_refused_before_the_run(given, run, tmp_path, flags, message):
     with pytest.raises(BadInput, match=message):
         run(given | flags)
     assert not (tmp_path / "run0").exists()
@@ -262,6 +263,7 @@ def test_a_changed_file_of_profiles_is_refused_on_resume(timed, run):
         ({"algo": "sync", "order": "buffered"}, "lockstep"),
         ({"algo": "overlap", "order": "buffered"}, "an order of its own"),
         ({"algo": "fedavg", "overselect": 1.3}, "starts no more than"),
+        ({"algo": "fedavg", "buffer": 4}, "comes with --order buffered"),
         ({"algo": "fedavg", "overselect": 0.5}, "at least 1"),
         ({"algo": "fedavg", "cohort": 2, "select": "power:3", "deadline": 1}, "--select"),
         ({"algo": "fedavg", "cohort": 2, "select": "power:3", "availability": 0.5}, "--select"),

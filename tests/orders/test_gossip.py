@@ -197,6 +197,7 @@ def test_a_graphs_file_is_found_from_any_folder_and_may_not_change(lab, monkeypa
         ({"cohort": 2}, "every client in every round"),
         ({"weighting": "samples"}, "plain mean"),
         ({"graph": "torus"}, "4 make none"),
+        ({"topology": "server", "server_bandwidth": "1Gbps"}, "leave out --server-bandwidth"),
         ({"algo": GossipScaffold}, "gossip has no server"),
     ],
     ids=str,
