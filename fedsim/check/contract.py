@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fedsim.check import own_loop, problem
+from fedsim.check.clients import CLIENTS, with_clients
 from fedsim.check.ranks import Ranks
 from fedsim.errors import BadInput, RunFailed
 from fedsim.experiment.experiment import build_experiment
@@ -21,7 +22,6 @@ from fedsim.runs.run import Run
 from fedsim.settings.run import resolve
 from fedsim.settings.stages import StageSettings
 
-CLIENTS = len(problem.SIZES)
 _ROUNDS = 6
 _MANY_STEPS = 1000
 _LEARNING_ROUNDS = 12
@@ -62,10 +62,9 @@ class Contract:
         no_stages = vars(StageSettings()) | {"clip_grad": None, "client_dropout": 0.0}
         no_stages |= {"decay_vectors": None, "micro_batch": None}
         common = no_stages | {
-            **given,
+            **with_clients(given),
             "dataset": scratch / "data.npz",
             "partition": "natural",
-            "clients": CLIENTS,
             "model": f"{problem.__name__}:model",
             "batch_size": 8,
             # The rate changes in the middle of a round.
@@ -89,7 +88,7 @@ class Contract:
             # All clients send a fragment after the same step.
             tau = max(tau, order.fragments, order.delay + 1)
             steps = {"tau": tau}
-        self._long: dict[str, Any] = common | {"tau": tau, "rounds": _LEARNING_ROUNDS, "cohort": CLIENTS}
+        self._long: dict[str, Any] = common | {"tau": tau, "rounds": _LEARNING_ROUNDS}
         order = order_of(resolve(self._long).algorithm)
         if isinstance(order, Asynchronous):
             # As much local work, where a round has fewer messages.

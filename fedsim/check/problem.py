@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-SIZES = (28, 36, 44, 60)
-"""Each client's samples."""
+from fedsim.check.clients import SIZES
+
 CLASSES = 4
 _FEATURES = 8
 _TEST_SAMPLES = 200

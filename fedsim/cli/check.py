@@ -3,6 +3,7 @@
 import textwrap
 from contextlib import closing
 
+from fedsim.check.clients import CLIENTS, with_clients
 from fedsim.cli.parser import read_flags
 from fedsim.errors import require
 from fedsim.launch.launch import scratch_folder
@@ -35,11 +36,11 @@ def main(argv: list[str]) -> int:
     require("algo" in given, "name the algorithm to check, as in: fedsim check my.py:MyAlgo")
     for key in given:
         require(key.removeprefix("no_") not in _FIXED, f"check chooses {flag(key)} itself; it takes {_TAKES}")
-    label = resolve(given).label
+    label = resolve(with_clients(given)).label
     # A torch optimizer imports this, and each rank would otherwise spend seconds on it.
     children.warm_up("torch._dynamo")
     # These import torch, which --help and a refused flag do without.
-    from fedsim.check.contract import CLIENTS, Contract
+    from fedsim.check.contract import Contract
     from fedsim.check.ranks import Ranks
 
     broken = False

@@ -3,12 +3,14 @@
 from contextlib import closing
 
 import pytest
+import torch
 from running import ROOT
 from sampled import all_or
 
 from fedsim import Algorithm
 from fedsim.algorithms.fedavg import FedAvg
-from fedsim.check.contract import CLIENTS, Contract
+from fedsim.check.clients import CLIENTS
+from fedsim.check.contract import Contract
 from fedsim.check.ranks import Ranks
 from fedsim.cli.main import main
 
@@ -57,6 +59,16 @@ class StartsAhead(FedAvg):
 def test_a_users_own_loop_runs_receive_and_global_model(ranks, tmp_path):
     verdicts = Contract({"algo": StartsAhead}, tmp_path, ranks).verdicts()
     assert [(verdict.fault, verdict.exemption) for verdict in verdicts] == [(None, None)] * 7
+
+
+class InTurn(FedAvg):
+    def select(self, server, candidates):
+        return (server.round + torch.arange(candidates.count)) % server.clients
+
+
+def test_an_algorithm_that_chooses_its_cohort_can_be_checked(capsys):
+    assert main(["check", f"{__file__}:InTurn"]) == 0
+    assert capsys.readouterr().out.split().count("ok") == 6
 
 
 class Uphill(Algorithm):
