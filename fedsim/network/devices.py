@@ -39,6 +39,7 @@ class Devices:
         self.count = clients
         self.seed = seed
         self.profiles = read_profiles(settings.profiles) if settings.profiles else Profiles()
+        self.profiles.check_clients(clients)
         self.step_times = self.profiles.column("step_time", clients, settings.step_time)
         self.step_times /= self.profiles.column("speed", clients, 1.0)
         if settings.speed_spread:

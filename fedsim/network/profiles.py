@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -36,6 +37,20 @@ class Profiles:
     windows: list[list[Window]] = field(default_factory=list)
     """Of each device, in order. One without any is always online."""
     digest: str = ""
+    numbers: tuple[int, ...] = ()
+    """The devices' names, if all are numbers."""
+
+    def check_clients(self, clients: int) -> None:
+        """A file that lists only some of these clients would give their figures to all the others."""
+        if not self.numbers or max(self.numbers) > clients:
+            return
+        first = min(*self.numbers, 1)
+        missing = sorted(set(range(first, max(self.numbers))) - set(self.numbers))
+        if missing:
+            raise BadInput(
+                f"--profiles has a row for client {max(self.numbers)} and none for client {missing[0]}; give "
+                "each client a row, with empty cells where the flags apply, or leave out the column `client`"
+            )
 
     @property
     def has_windows(self) -> bool:
@@ -108,7 +123,8 @@ def _parse(path: Path, content: bytes) -> Profiles:
         figures[name] = np.array([unlike[0] for unlike in stated]) * unit
     windows = [_merged([(start[row], until[row]) for row in own if is_window[row]]) for own in devices]
     meaning = repr(([each.tolist() for each in figures.values()], windows))
-    return Profiles(figures, windows, hashlib.sha256(meaning.encode()).hexdigest())
+    digest = hashlib.sha256(meaning.encode()).hexdigest()
+    return Profiles(figures, windows, digest, tuple(map(int, rows_of)) if _are_numbers(rows_of) else ())
 
 
 def _is_header(names: list[str]) -> bool:
@@ -136,7 +152,11 @@ def _places(path: Path, header: list[str]) -> dict[str, int]:
 
 def _in_order(names: list[str]) -> list[str]:
     """Numbers by their value, and other names as they first appear."""
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+    return sorted(names, key=int) if _are_numbers(names) else names
+
+
+def _are_numbers(names: Iterable[str]) -> bool:
+    return all(name.isdecimal() for name in names)
 
 
 def _merged(windows: list[Window]) -> list[Window]:

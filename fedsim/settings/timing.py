@@ -5,6 +5,7 @@ from typing import Any
 from fedsim.errors import require
 from fedsim.needs import Needs
 from fedsim.network.devices import come_and_go
+from fedsim.network.profiles import read_profiles
 from fedsim.orders import Blocking, order_of
 
 
@@ -23,6 +24,8 @@ def check_timing(settings: Any) -> None:
     )
     # It also reads --profiles, so that a bad file is refused at once.
     come_and_go(network)
+    if network.profiles and rounds.clients:
+        read_profiles(network.profiles).check_clients(rounds.clients)
     limit = _limit(settings)
     if limit:
         require(

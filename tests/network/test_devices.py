@@ -15,6 +15,7 @@ from fedsim.network.round import Fragment, Groups, Round
 from fedsim.network.settings import NetworkSettings
 from fedsim.network.timetable import Timetable
 from fedsim.runs import trace
+from fedsim.settings.run import resolve
 
 MB = 1_000_000
 USUAL = {"network": "8Mbps,50ms", "step_time": 0.1, "topology": "server"}  # a megabyte a second
@@ -202,3 +203,18 @@ def test_profiles_are_read_as_a_spreadsheet_saves_them(profiles):
 def test_bad_profiles_are_refused(profiles, text, message):
     with pytest.raises(BadInput, match=message):
         devices(profiles=profiles(text))
+
+
+@pytest.mark.parametrize(("named", "missing"), [("3", 1), ("0 1 5", 2)])
+def test_profiles_of_only_some_clients_do_not_spread_to_the_others(tmp_path, named, missing):
+    path = tmp_path / "stragglers.csv"
+    path.write_text("client,speed\n" + "".join(f"{client},0.1\n" for client in named.split()))
+    with pytest.raises(BadInput, match=f"none for client {missing};"):
+        resolve({"clients": 8, "profiles": str(path)})
+
+
+@pytest.mark.parametrize("named", ["1 2", "1041 2977"], ids=["from 1", "a trace's ids"])
+def test_profiles_of_numbered_devices_are_used_in_turn(tmp_path, named):
+    path = tmp_path / "devices.csv"
+    path.write_text("client,step_time\n{},1\n{},2\n".format(*named.split()))
+    assert Devices(NetworkSettings(profiles=str(path)), 4, 0).step_times.tolist() == [1, 2, 1, 2]

@@ -88,7 +88,7 @@ def first_exchanges(run: Record, until: float) -> tuple[list[TimedExchange], flo
 def timeline_figure(timelines: Mapping[str, list[TimedExchange]], until: float) -> Figure:
     """A panel for each name, over the first `until` simulated seconds."""
     shown = {name: _rows(exchanges, until) for name, exchanges in timelines.items()}
-    titles = {name: textwrap.fill(name, 100, break_on_hyphens=False) for name in timelines}
+    titles = {name: textwrap.fill(name, 90, break_on_hyphens=False) for name in timelines}
     heights = [0.2 * len(rows) + 0.1 for _, rows in shown.values()]
     title_heights = [0.4 + 0.2 * title.count("\n") for title in titles.values()]
     figure = Figure(figsize=(9, sum(heights) + sum(title_heights) + 0.8))
