@@ -128,6 +128,17 @@ def test_a_pool_hides_no_nan(cpu_kernels, place):
     assert torch.equal(stacked(relu_then_pool, [images, *rest])[0].isnan(), expected.isnan())
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("size", [(8, 8), (7, 10), (10, 5)])
+def test_a_pool_without_a_gradient_has_the_same_bits(cpu_kernels, size, bf16):
+    tensors = operands(2, 3, 16, 24, size, (3, 3))
+    tensors[0].data[0, 0, 0, 0, 0] = torch.nan
+    with torch.autocast("cpu", torch.bfloat16, bf16):
+        expected = stacked(relu_then_pool, tensors)
+        found = stacked(relu_then_pool, [tensor.detach() for tensor in tensors])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
+
+
 @pytest.mark.parametrize("channels", [(3, 6), (16, 32)])
 def test_a_pooled_convolution_runs_under_bf16(cpu_kernels, channels):
     def layer(images, kernel, bias):
