@@ -114,7 +114,7 @@ def collect(paths: Sequence[str], notes: list[str]) -> list[Record]:
 
 def _set_global_beside_personal(records: list[Record]) -> None:
     """Where all clients use the global model, its score is theirs too."""
-    shared = [record for record in records if record.folder and "personal_loss" not in record.metrics]
+    shared = [record for record in records if record.folder and not _has_own_models(record)]
     others = [record for record in records if record not in shared]
     any_own = any(name.startswith("personal_") for record in others for name in record.metrics)
     for record in shared:
@@ -122,6 +122,15 @@ def _set_global_beside_personal(records: list[Record]) -> None:
         if any_own:
             twins = {personal_column(name): values for name, values in record.metrics.items()}
             record.metrics |= {name: values for name, values in twins.items() if name}
+
+
+def _has_own_models(record: Record) -> bool:
+    """A global model's personal columns only repeat its goal."""
+    if "personal_loss" in record.metrics:
+        return True
+    goal = record.scoring.goal
+    pairs = (f"test_{goal}", f"personal_{goal}"), (f"val_{goal}", f"personal_val_{goal}")
+    return any(record.has(own) and record.final(own) != record.final(shared) for shared, own in pairs)
 
 
 def _walk(top: Path) -> Iterator[Path]:

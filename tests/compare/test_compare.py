@@ -118,7 +118,7 @@ def test_personal_accuracy_has_a_column_of_its_own(table, capsys):
     make_run("runs/a", [40.0], algo="fedavg")
     make_run("runs/b", [41.0], algo="fedbn", extra={"personal_acc": 78.0})
     figures = [(row["test_acc_mean"], row["personal_acc_mean"]) for row in table()]
-    assert figures == [("40.0", ""), ("41.0", "78.0")]
+    assert figures == [("40.0", "40.0"), ("41.0", "78.0")]
     main(["--target", "70", "--no-plot"])
     assert capsys.readouterr().out.count("never") == 6
 
@@ -130,7 +130,14 @@ def test_picking_judges_all_rivals_by_one_column(table):
     assert settings_of(table("--pick", "lr")) == [("fedbn", "0.1")]
     assert "by personal_val_acc" in table.notes
     make_run("runs/c", [50.0], val=60.0, algo="fedavg", lr=0.1)
-    assert settings_of(table("--pick", "algo,lr")) == [("fedavg", "0.1")]
+    assert settings_of(table("--pick", "algo,lr")) == [("fedbn", "0.1")]
+    assert settings_of(table("--pick", "algo,lr", "--metric", "test_acc")) == [("fedavg", "0.1")]
+
+
+def test_a_personal_score_that_only_repeats_the_global_one_is_not_shown(capsys):
+    make_run("runs/a", [40.0], algo="fedavg", extra={"personal_acc": 40.0})
+    main(["--no-plot"])
+    assert "personal" not in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -172,5 +172,5 @@ def test_personal_accuracy_has_a_panel_of_its_own():
     make_run("runs/b", [41.0], algo="fedbn", extra={"personal_acc": 78.0})
     shared, personal = curves.curves_figure(load(), curves.View("round")).axes
     assert (shared.get_ylabel(), final_values(shared)) == ("test accuracy (%)", [40, 41])
-    assert (personal.get_ylabel(), final_values(personal)) == ("personal accuracy (%)", [78])
-    assert personal.lines[0].get_color() == shared.lines[1].get_color()
+    assert (personal.get_ylabel(), final_values(personal)) == ("personal accuracy (%)", [40, 78])
+    assert personal.lines[1].get_color() == shared.lines[1].get_color()

@@ -12,7 +12,6 @@ from running import STORED
 
 from fedsim import Run
 from fedsim.cli.compare import main
-from fedsim.errors import BadInput
 from fedsim.runs.folder import FORMAT, RunFolder
 
 # The last row of stored/fedbn/metrics.csv, where they are test_acc, test_loss, val_acc and val_loss.
@@ -79,11 +78,11 @@ def test_old_and_new_seeds_fold_and_a_mean_over_fewer_says_so(capsys, monkeypatc
     assert (row["n"], row["test_acc_n"]) == ("2", "1")
 
 
-def test_personal_scores_are_not_picked_against_global_ones():
+def test_a_stored_global_model_is_picked_against_personal_ones_on_the_clients_data(capsys):
     stored("fedbn")
     stored("fedbn", to="runs/b", without=["*.pt"], algo="fedavg")
-    with pytest.raises(BadInput, match="cannot weigh the personal_val_acc of runs/a"):
-        main(["--pick", "algo"])
+    main(["--pick", "algo", "--no-plot"])
+    assert "by personal_val_acc" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def test_tuned_equals_plain_for_every_model(tmp_path, monkeypatch, model):
     large = model.startswith(("res", "vgg", "wrn"))
     # One step of a deep net: over several, ReLUs that flip by rounding part any two runs.
     data = images(tmp_path, 8 if model == "wrn28-10" else 16, (4, 3)) if large else None
-    rig = Rig(tmp_path, data, model=model, algo="fedprox")
+    # AdamW would blow up the rounding in a gradient that is 0, as that of a key's bias is.
+    rig = Rig(tmp_path, data, model=model, algo="fedprox", optimizer="sgd")
     with NoDropout():
         plain = rig.train(Plain, 1)
     # Not the `cpu_kernels` fixture, which would build each large model twice.
