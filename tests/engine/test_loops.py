@@ -19,7 +19,7 @@ PACKAGE = Path(fedsim.__file__).parent
 POOLS = """
 import torch
 from fedsim.engine.stacked.cpu import pooled
-images = torch.arange(4.0).view(2, 2).expand(1, 1, 16, 2, 2)
+images = torch.arange(4.0, requires_grad=True).view(2, 2).expand(1, 1, 16, 2, 2)
 print(pooled.conv2d(images, torch.ones(1, 16, 16, 1, 1), None, (0, 0), lambda: images).max().item())
 """
 # Python finds its temporary folder by writing to it, once. That must precede the limit, since torch
