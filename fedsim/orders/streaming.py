@@ -75,10 +75,6 @@ class Streaming(Order):
         needs.refuse_all_but(AVERAGING | PERSONAL_LAYERS | {"loss"}, name, "streaming cannot run")
         require(not algorithm.overlap, f"{name} is written for the overlapped order, and cannot stream")
         require(
-            needs.passes.isdisjoint({"full_loss", "full_gradient"}),
-            f"{name} runs the model on all of a client's data, and a streamed `send` has only a fragment",
-        )
-        require(
             not needs.reach and not needs.mean,
             f"{name} takes a client's change for the progress of one round from the server's model, "
             "and under streaming clients never start from that",

@@ -33,16 +33,17 @@ class ConstantTerms(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         if name not in _SUMS | _SCALINGS:
             return func(*args, **kwargs or {})
-        # Before the call, since one in place changes its first operand.
         tensors = [each for each in args if isinstance(each, Tensor)]
         live = [each for each in tensors if each.requires_grad]
+        is_linear = name in _SUMS or len(live) == 1
+        if not (is_linear and any(_is_among(each, self._task_losses + self._totals) for each in live)):
+            return func(*args, **kwargs or {})
+        # Before the call, since one in place changes its first operand.
         adds_constant = name in _SUMS and any(each.any() for each in tensors if not each.requires_grad)
         result = func(*args, **kwargs or {})
-        is_linear = name in _SUMS or len(live) == 1
-        if is_linear and any(_is_among(each, self._task_losses + self._totals) for each in live):
-            self._totals.append(result)
-            if adds_constant or any(map(self.are_in, live)):
-                self._with_constant.append(result)
+        self._totals.append(result)
+        if adds_constant or any(map(self.are_in, live)):
+            self._with_constant.append(result)
         return result
 
 

@@ -114,11 +114,11 @@ def test_asking_for_the_status_does_not_free_ones_own_lock(folder):
 def test_info_is_merged_and_a_newer_format_is_refused(folder):
     folder.update_info(name="é")
     assert json.loads((folder.path / "run.json").read_text()) == {
-        "format": 2,
+        "format": 3,
         "status": "running",
         "name": "é",
     }
-    folder.update_info(format=3)
+    folder.update_info(format=4)
     with pytest.raises(BadInput, match="upgrade fedsim"):
         RunFolder.reopen(folder.path)
 

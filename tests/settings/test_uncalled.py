@@ -147,7 +147,7 @@ CALLED = {
 }
 
 UNCALLED = {
-    "Mine.aggregate_fit. fedsim calls only": """
+    "Mine.aggregate_fit. Did you mean aggregate? fedsim calls only": """
         class Mine(FedAvg):
             def aggregate_fit(self, results): pass
     """,

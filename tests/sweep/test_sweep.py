@@ -403,9 +403,9 @@ def test_re_timing_equals_training_on_that_network(capsys):
 def test_seeds_are_folded_though_their_default_warmups_differ(capsys):
     assert run_sweep("--partition quantity:0.2 --batch-size 64 --tau 2 --seed 0 1 2") == 0
     assert len({Run(folder).config["warmup_epochs"] for folder in folders().values()}) > 1
-    assert "worst clients" not in capsys.readouterr().out
+    assert "worst" not in capsys.readouterr().out
     assert main(["compare", "runs", "--per-client", "--no-plot"]) == 0
-    assert "worst clients" in capsys.readouterr().out
+    assert "worst" in capsys.readouterr().out
     assert run_sweep("--partition quantity:0.2 --batch-size 64 --tau 2 --warmup-epochs 0") == 0
     assert [row["n"] for row in table(capsys, "runs")] == ["1", "3"]
 
