@@ -170,7 +170,9 @@ def _report(settings: SweepSettings, head: str, entry: Entry) -> None:
     if entry.status == "done":
         run = Run(entry.folder)
         last = {key: column[-1] for key, column in run.columns().items()}
-        headline = f"test_{run.scoring.goal}"
+        # Under a personalised algorithm, the global model may be one that nobody uses.
+        scope = "personal" if "personal_loss" in last else "test"
+        headline = f"{scope}_{run.scoring.goal}"
         score = run.scoring.phrase(headline, last.get(headline, math.nan))
         settings.say(f"{head} {score} in {last['wall_s']:,.1f} s")
     elif entry.status != "interrupted":

@@ -7,8 +7,8 @@ import pytest
 import torch
 from decentralised import DECENTRALISED
 from event_loop import ASYNCHRONOUS
+from objective_reference import OBJECTIVES
 from reference import BASE, FLAGS, OVERLAPPED, UNEQUAL, Reference, assert_same, bare, normed, write_data
-from test_objectives import FLAGS as OBJECTIVES
 from test_personalised import FLAGS as PERSONALISED
 from test_server_rules import FLAGS as SERVER_RULES
 
