@@ -32,7 +32,7 @@ class FedExP(Algorithm):
 
     def send(self, clients: Clients, server: Server) -> Message:
         delta = clients.x - server.x
-        return {"delta": delta, "square": delta.square().sum(1, keepdim=True)}
+        return {"delta": delta, "square": delta.norm(dim=1, keepdim=True).square()}
 
     def update(self, server: Server, mean: Message) -> None:
         rate = mean["square"] / (2 * (mean["delta"].square().sum() + server.cohort * self.eps))

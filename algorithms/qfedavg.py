@@ -32,7 +32,7 @@ class QFedAvg(Algorithm):
         delta = clients.x - server.x
         loss = clients.state["loss"]
         weight = loss**self.q
-        curvature = self.q * weight / loss * delta.square().sum(1, keepdim=True)
+        curvature = self.q * weight / loss * delta.norm(dim=1, keepdim=True).square()
         return {"delta": delta.mul_(weight), "weight": weight, "curvature": curvature}
 
     def update(self, server: Server, mean: Message) -> None:
