@@ -13,5 +13,6 @@ CLIENTS = len(SIZES)
 
 def with_clients(given: Mapping[str, Any]) -> dict[str, Any]:
     """All take part in every round, unless the algorithm chooses its cohort and so needs a choice."""
-    chooses = "select" in hooks_of(algorithms.find(given["algo"])[1])
+    algorithm: type = algorithms.find(given["algo"])[1]
+    chooses = "select" in hooks_of(algorithm)
     return {**given, "clients": CLIENTS, "cohort": CLIENTS - 1 if chooses else CLIENTS}
