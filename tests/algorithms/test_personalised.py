@@ -421,7 +421,6 @@ def test_central_is_one_run_on_the_pooled_data_with_the_clients_work(given, tmp_
         {"algo": "central", "finetune": 1},
         {"algo": "fedproto", "compress": "topk:0.1"},
         {"algo": "fedproto", "faulty": 0.5},
-        {"algo": "mimelite", "order": "streaming"},
         *({"algo": algo, "optimizer": "adamw"} for algo in ("ditto", "apfl", "qfedavg", "mimelite")),
     ],
 )

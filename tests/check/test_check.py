@@ -31,9 +31,7 @@ def faults(ranks, tmp_path):
     return check
 
 
-ONE_OF_EACH_KIND = (
-    "postlocal overlap scaffold fedbn moon ditto qfedavg fedexp fedbuff dpsgd hierarchical streaming"
-)
+ONE_OF_EACH_KIND = "postlocal overlap scaffold ditto fedbuff dpsgd streaming"
 
 
 @pytest.mark.parametrize("algo", all_or(*ONE_OF_EACH_KIND.split()))

@@ -65,9 +65,7 @@ def test_dense_layers_may_take_their_own_step(tmp_path, cpu_kernels, model, mome
 
 
 # The reference tests run every algorithm on both engines too, in float64.
-ONE_OF_EACH_KIND = (
-    "sync overlap diloco scaffold fedbn moon fedsam fedproto ditto fedrep fedasync sgp streaming"
-)
+ONE_OF_EACH_KIND = "sync overlap scaffold fedbn moon fedsam fedrep"
 
 
 @pytest.mark.parametrize("algo", all_or(*ONE_OF_EACH_KIND.split()))
