@@ -11,7 +11,7 @@ from fedsim.algorithm import Algorithm
 from fedsim.experiment.batches import Batches
 from fedsim.experiment.experiment import Experiment
 from fedsim.models import catalog
-from fedsim.optim.abilities import SimulatorOnly
+from fedsim.optim.abilities import SimulatorOnly, require_own_loop_can_run
 from fedsim.settings.groups import OptimizerSettings
 from fedsim.state.layout import personal_in
 
@@ -19,6 +19,7 @@ from fedsim.state.layout import personal_in
 def train(experiment: Experiment, rank: int) -> dict[str, Any] | str:
     """The global model's shared part, or why the algorithm is only for the simulator."""
     try:
+        require_own_loop_can_run(experiment.settings.algorithm)
         return _train(experiment, rank)
     except SimulatorOnly as error:
         return str(error)

@@ -21,8 +21,10 @@ def require_own_loop_can_run(algorithm: Algorithm) -> None:
     # A loop cannot know which round is its last, so it calls `receive` after that one too.
     # That would show in a global model that is made from the clients' own.
     hooks = _HOOKS if order_of(algorithm).keeps_model else _HOOKS | {"receive"}
+    name = type(algorithm).__name__
+    if algorithm.pools_data:
+        raise SimulatorOnly(f"{name} pools the clients' data, and each rank has only its own; {_WAY_OUT}")
     try:
-        name = type(algorithm).__name__
         Needs.of(algorithm).refuse_all_but(hooks, name, f"fedsim.optim cannot run; {_WAY_OUT}")
     except BadInput as error:
         raise SimulatorOnly(str(error)) from None

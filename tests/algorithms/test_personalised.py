@@ -12,9 +12,11 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import fedsim
+from fedsim.algorithms.central import Central
 from fedsim.errors import BadInput
 from fedsim.experiment.batches import Batches
 from fedsim.experiment.plan import Plan
+from fedsim.optim.abilities import require_own_loop_can_run
 from fedsim.settings.run import resolve
 from fedsim.startup.build import build_model
 from fedsim.util.seeding import derive, reseeded, stream
@@ -395,6 +397,11 @@ def test_nothing_adapts_on_test_data(given, tmp_path):
     np.savez(given["dataset"], **data | {"x_test": -data["x_test"], "y_test": data["y_test"][::-1]})
     after = saved(fedsim.run(**given, out=tmp_path / "after"), "model_personal.pt")
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_users_own_loop_cannot_pool_the_data():
+    with pytest.raises(BadInput, match="Central pools the clients' data"):
+        require_own_loop_can_run(Central())
 
 
 def test_central_is_one_run_on_the_pooled_data_with_the_clients_work(given, tmp_path):
