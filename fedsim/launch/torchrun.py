@@ -3,6 +3,7 @@
 Only rank 0 reads or writes the run's folder, so the machines need no shared file system.
 """
 
+import gc
 import itertools
 import os
 from collections.abc import Callable, Mapping
@@ -147,6 +148,10 @@ def _take_part(given: Mapping[str, Any], meeting: _Meeting, stack: ExitStack) ->
     status, message = watchdog.conclude(ended)
     if status != "failed":
         dist.destroy_process_group()
+        # Gloo's threads live as long as anything refers to their group. One that lets go of a tensor while
+        # Python exits aborts the process, or hangs it.
+        heartbeat.waiting = lambda: False
+        gc.collect()
     return RunOutcome(reporter.path if reporter else path, status, message)
 
 

@@ -127,6 +127,25 @@ def test_tasks_that_know_only_their_rank_train_together(tmp_path):
     assert_same_run(tmp_path / "run", launch(small(tmp_path, out=str(tmp_path / "whole"))).folder)
 
 
+COUNTS_THREADS = """
+import pathlib, sys
+from fedsim.cli.main import main
+assert main(["run", "--quiet", *sys.argv[1:]]) == 0
+names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not [name for name in names if "gloo" in name], names
+"""
+
+
+def test_no_thread_of_gloos_is_left_to_abort_pythons_exit(tmp_path):
+    (tmp_path / "counts.py").write_text(COUNTS_THREADS)
+    flags = as_flags(small(tmp_path, workers=None, rounds=1))
+    with torchrun(
+        "--nproc-per-node", 2, "--master-port", free_port(), tmp_path / "counts.py", *flags
+    ) as agent:
+        _, errors = agent.communicate(timeout=PATIENCE)
+    assert agent.returncode == 0, errors
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("one_each", [True, False])
 def test_tasks_take_a_gpu_each_whether_they_see_all_or_only_their_own(tmp_path, gpus, one_each):
