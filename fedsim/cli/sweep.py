@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -9,7 +10,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from shlex import quote
 
 from fedsim.cli import compare, flags
 from fedsim.cli.parser import read_lists, wants_help
@@ -20,7 +20,7 @@ from fedsim.runs.folder import RunFolder, check_name
 from fedsim.runs.run import Run
 from fedsim.settings.layers import merge, without_no
 from fedsim.settings.sources import Values, key_of, read_config
-from fedsim.sweep import grid, pool, preflight
+from fedsim.sweep import grid, picking, pool, preflight
 from fedsim.sweep.folder import Entry, SweepFolder
 from fedsim.util import pinning
 from fedsim.util.fields import convert, flag, positive, types_of
@@ -49,6 +49,8 @@ class SweepSettings:
     """The sweep's name; a config's name stands in for it."""
     jobs: int | None = None
     """Runs at once, sharing the machine (default: one for each GPU, or else each core)."""
+    pick: str | None = None
+    """Run only the best value of these settings beyond the first seed: lr or lr,mu."""
     dry_run: bool = False
     """Check every run and show the plan, but train nothing."""
     quiet: bool = False
@@ -104,7 +106,10 @@ def _take(values: Values, kinds: dict[str, type]) -> Values:
         items = values[name] if values[name] and isinstance(values[name], list) else [values[name]]
         key, value = without_no(name, items[0], kinds)
         if key in kinds:
-            require(len(items) == 1, f"a sweep has one {flag(key)}")
+            if key == "pick" and all(isinstance(item, str) for item in items):
+                value = ",".join(items)
+            else:
+                require(len(items) == 1, f"a sweep has one {flag(key)}")
             taken[key] = convert(key, kinds[key], value)
             del values[name]
     return taken
@@ -112,12 +117,15 @@ def _take(values: Values, kinds: dict[str, type]) -> Values:
 
 def _sweep(settings: SweepSettings, points: list[grid.Point]) -> int:
     folder = SweepFolder(settings.folder)
+    keys = picking.keys_to_pick(settings.pick, points) if settings.pick else []
     # There is no work to keep yet, but scratch folders must still go.
     with handling_signals(signal.default_int_handler):
         entries = folder.plan(points)
-        _show_plan(settings, entries)
-        due = [entry for entry in entries if entry.due]
-        preflights = preflight.try_all([entry.point for entry in due]) if due else []
+        due = [entry for entry in (picking.trials(entries) if keys else entries) if entry.due]
+        _show_plan(settings, entries, due)
+        wanted = picking.picked(entries, keys) if keys and not due else entries
+        unchecked = [entry.point for entry in wanted if entry.due]
+        preflights = preflight.try_all(unchecked) if unchecked else []
     jobs = min(settings.jobs or pool.side_by_side(points, preflights), len(points))
     if due:
         settings.say(f"Checked. {len(due)} to run, {min(jobs, len(due))} at a time.")
@@ -125,19 +133,35 @@ def _sweep(settings: SweepSettings, points: list[grid.Point]) -> int:
         return 0
     with stopped_by_signals() as stop:
         ended = _run(settings, folder, due, jobs, stop)
-    entries = [ended.get(entry.point, entry) for entry in entries]
-    if stop.is_set() and any(entry.due for entry in entries):
+        wanted = entries = [ended.get(entry.point, entry) for entry in entries]
+        # If a picked value diverges at a later seed, the next best takes its place.
+        while keys and not stop.is_set():
+            wanted = picking.picked(entries, keys)
+            due = [entry for entry in wanted if entry.due and entry.point not in ended]
+            if not due:
+                break
+            settings.say(f"Picked {', '.join(keys)}. {len(due)} to run at the picked values.")
+            ended |= _run(settings, folder, due, jobs, stop)
+            wanted = entries = [ended.get(entry.point, entry) for entry in entries]
+    if stop.is_set() and any(entry.due for entry in wanted):
         complain(f"interrupted ({_tally(entries)}); {_AGAIN}")
         return 130
-    _summarise(settings, entries)
-    return 0 if all(entry.status == "done" for entry in entries) else 1
+    entries = [entry for entry in entries if entry.status != "new"]
+    _summarise(settings, entries, keys)
+    has_failed = any(entry.status == "failed" for entry in entries)
+    return 0 if all(entry.status == "done" for entry in wanted) and not has_failed else 1
 
 
-def _show_plan(settings: SweepSettings, entries: list[Entry]) -> None:
+def _show_plan(settings: SweepSettings, entries: list[Entry], due: list[Entry]) -> None:
+    """Runs that wait for a pick are only counted."""
     settings.say(f"The plan for {settings.folder} ({_tally(entries)}):")
-    width = max(len(entry.folder.name) for entry in entries)
-    for entry in entries:
+    first = {entry.point for entry in due}
+    certain = [entry for entry in entries if entry.point in first or not entry.due]
+    width = max(len(entry.folder.name) for entry in certain)
+    for entry in certain:
         settings.say(f"  {entry.folder.name:<{width}}  {_action(entry)}")
+    if len(certain) < len(entries):
+        settings.say(f"  and of {len(entries) - len(certain)} with further seeds, those at the picked values")
 
 
 def _action(entry: Entry) -> str:
@@ -181,15 +205,15 @@ def _report(settings: SweepSettings, head: str, entry: Entry) -> None:
             print(head, cause, file=sys.stderr)
 
 
-def _summarise(settings: SweepSettings, entries: list[Entry]) -> None:
+def _summarise(settings: SweepSettings, entries: list[Entry], keys: list[str]) -> None:
+    picks = ["--pick", ",".join(keys)] if keys else []
     folders = [str(entry.folder.absolute()) for entry in entries if RunFolder(entry.folder).is_run()]
     if folders and not settings.quiet:
         settings.say("")
         with suppress(OSError, BadInput):
-            compare.main([*folders, "--no-plot"])
-    settings.say(
-        f"\n{_tally(entries)}. For curves and a report: fedsim compare {quote(str(settings.folder))}"
-    )
+            compare.main([*folders, *picks, "--no-plot"])
+    command = shlex.join(["fedsim", "compare", str(settings.folder), *picks])
+    settings.say(f"\n{_tally(entries)}. For curves and a report: {command}")
 
 
 def _tally(entries: list[Entry]) -> str:

@@ -164,8 +164,10 @@ def _share_default_warmups(settings: dict[Record, Settings]) -> None:
     for record, values in settings.items():
         otherwise_alike[frozenset((values | {key: None}).items())].append(record)
     for runs in otherwise_alike.values():
-        defaults = {run.config.get(key, 0) for run in runs if key not in run.explicit}
+        # The first seed's stands for all, since a sweep that picks runs only that seed at every value.
+        by_seed = sorted(runs, key=lambda run: run.config.get("seed", 0))
+        defaults = [run.config.get(key, 0) for run in by_seed if key not in run.explicit]
         for run in runs:
             # A run that was started from another's config.toml states that run's default.
             if settings[run].get(key) in defaults:
-                settings[run][key] = min(defaults)
+                settings[run][key] = defaults[0]

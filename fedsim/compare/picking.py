@@ -21,17 +21,17 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str], metric:
     fixed = [key for key in comparison.chosen if key not in keys]
     kept = []
     for rivals in split(comparison.groups, by(fixed)).values():
-        # A value at which any seed diverged is no candidate, however well the others did.
-        candidates = [group for group in rivals if len(group.done) == len(group.runs)]
+        candidates = [group for group in rivals if _is_candidate(group)]
         if len(rivals) == 1 or not candidates:
             kept += rivals
             continue
-        runs = [run for group in candidates for run in group.runs]
+        runs = [run for group in candidates for run in group.done]
         column = _asked_column(runs, metric) if metric else _usual_column(runs)
         if not metric and Score.of(column).name == "loss":
             _require_one_loss(candidates)
         better = max if direction_of(runs, column) == "higher" else min
-        best = better(candidates, key=lambda group: np.mean([run.final(column) for run in group.runs]))
+        judged = _on_shared_seeds(candidates)
+        best = better(candidates, key=lambda group: np.mean([run.final(column) for run in judged[group]]))
         kept.append(best)
 
         remarks = [f"{best.describe(fixed)}: picked {best.describe(keys)} of {len(rivals)} by {column}"]
@@ -41,6 +41,19 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str], metric:
         remarks += [_passed_over(group, keys) for group in rivals if group not in candidates]
         notes.append("; ".join(remarks))
     comparison.groups = kept
+
+
+def _is_candidate(group: Group) -> bool:
+    """A value at which any seed diverged or failed loses, however well the others did."""
+    return bool(group.done) and not any(run.status in ("diverged", "failed") for run in group.runs)
+
+
+def _on_shared_seeds(candidates: list[Group]) -> dict[Group, list[Record]]:
+    """The runs to judge each candidate by. A lucky seed that only one has must not decide."""
+    shared = set.intersection(*({run.config.get("seed") for run in group.done} for group in candidates))
+    if not shared:
+        return {group: group.done for group in candidates}
+    return {group: [run for run in group.done if run.config.get("seed") in shared] for group in candidates}
 
 
 def _usual_column(runs: list[Record]) -> str:
