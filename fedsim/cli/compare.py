@@ -15,8 +15,8 @@ from fedsim.util.fields import flag, types_of
 from fedsim.util.names import choose
 
 if TYPE_CHECKING:
-    from fedsim.compare.plots.curves import View
-    from fedsim.compare.table import Table
+    from fedsim.comparisons.plots.curves import View
+    from fedsim.comparisons.table import Table
 
 AXES = {"epoch": "epoch", "round": "round", "bytes": "bytes", "time": "sim_s", "wall": "wall_s"}
 _OTHER_SPELLINGS = {
@@ -78,10 +78,10 @@ def main(argv: list[str]) -> int:
     changes = _network_changes(given)
     args = Options(**given)
     # numpy and matplotlib load only from here on, so that --help is instant.
-    from fedsim.compare import goal, grouping, picking, records, retime
-    from fedsim.compare.formats import FORMATS
-    from fedsim.compare.table import Table
-    from fedsim.compare.text import printable
+    from fedsim.comparisons import goal, grouping, picking, records, retime
+    from fedsim.comparisons.formats import FORMATS
+    from fedsim.comparisons.table import Table
+    from fedsim.comparisons.text import printable
 
     form = choose("format", _respell(args.format), FORMATS)
     require(
@@ -139,8 +139,8 @@ def _network_changes(given: dict[str, Any]) -> dict[str, Any]:
 
 def _view(args: Options, table: Table, timed: bool, notes: list[str]) -> View | None:
     """What to draw, or None if no run has been evaluated yet."""
-    from fedsim.compare.goal import find_column
-    from fedsim.compare.plots import curves, figures, panels
+    from fedsim.comparisons.goal import find_column
+    from fedsim.comparisons.plots import curves, figures, panels
 
     if args.plot:
         figures.check_suffix(_path(args.plot))
@@ -182,7 +182,7 @@ def _draw(
     args: Options, paths: list[str], table: Table, view: View, notes: list[str], by_default: bool
 ) -> list[str]:
     """Write the plot and the report, and return what to say of them."""
-    from fedsim.compare.plots import curves, figures
+    from fedsim.comparisons.plots import curves, figures
 
     said = []
     if args.plot or by_default:
@@ -198,7 +198,7 @@ def _draw(
                 raise
             said.append(f"note: {error}; name another file with --plot")
     if args.report:
-        from fedsim.compare.plots import report
+        from fedsim.comparisons.plots import report
 
         with figures.writing(_path(args.report)) as temporary:
             temporary.write_text(report.render(table, view, notes), encoding="utf-8", errors="replace")

@@ -20,8 +20,8 @@ from fedsim.runs.folder import RunFolder, check_name
 from fedsim.runs.run import Run
 from fedsim.settings.layers import merge, without_no
 from fedsim.settings.sources import Values, key_of, read_config
-from fedsim.sweep import grid, picking, pool, preflight
-from fedsim.sweep.folder import Entry, SweepFolder
+from fedsim.sweeps import grid, picking, pool, preflight
+from fedsim.sweeps.folder import Entry, SweepFolder
 from fedsim.util import pinning
 from fedsim.util.fields import convert, flag, positive, types_of
 from fedsim.util.terminal import complain, discard_output

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from fedsim.compare.goal import Target, scoring_of
-from fedsim.compare.grouping import DATA, Comparison, Group, split, varies
-from fedsim.compare.plots.figures import COLOURS
-from fedsim.compare.plots.panels import Panel, legend_labels, panels_of
-from fedsim.compare.records import Record
-from fedsim.compare.table import Spread
-from fedsim.compare.text import printable
+from fedsim.comparisons.goal import Target, scoring_of
+from fedsim.comparisons.grouping import DATA, Comparison, Group, split, varies
+from fedsim.comparisons.plots.figures import COLOURS
+from fedsim.comparisons.plots.panels import Panel, legend_labels, panels_of
+from fedsim.comparisons.records import Record
+from fedsim.comparisons.table import Spread
+from fedsim.comparisons.text import printable
 from fedsim.runs.scores import Score, personal_column, title
 
 LABELS = {

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from fedsim.compare.identity import SAMPLES, SEEDS, VERSIONS, Settings, identify
-from fedsim.compare.records import Record
+from fedsim.comparisons.identity import SAMPLES, SEEDS, VERSIONS, Settings, identify
+from fedsim.comparisons.records import Record
 from fedsim.util.names import choose
 
 DATA = ("dataset", "label", SAMPLES)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fedsim.compare.grouping import compare
-from fedsim.compare.records import collect
+from fedsim.comparisons.grouping import compare
+from fedsim.comparisons.records import collect
 from fedsim.errors import BadInput
 from fedsim.runs.metrics import read_metrics
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from fedsim.compare.records import Record
+from fedsim.comparisons.records import Record
 from fedsim.data.dataset import PLAIN_LABELS, digest
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.util.names import normalise_name

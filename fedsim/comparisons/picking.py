@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsim.compare.goal import direction_of, shared_headline
-from fedsim.compare.grouping import Comparison, Group, by, natural, split, varies
-from fedsim.compare.records import Record
+from fedsim.comparisons.goal import direction_of, shared_headline
+from fedsim.comparisons.grouping import Comparison, Group, by, natural, split, varies
+from fedsim.comparisons.records import Record
 from fedsim.errors import require
 from fedsim.runs.scores import Score
 

@@ -12,7 +12,7 @@ from fedsim.launch.launch import scratch_folder, warm_up_for
 from fedsim.models import hub
 from fedsim.process import machine
 from fedsim.process.spec import Preflight
-from fedsim.sweep.grid import Point
+from fedsim.sweeps.grid import Point
 
 _NEVER_REFUSED = ("seed", "dp_seed", "lr")
 

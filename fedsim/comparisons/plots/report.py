@@ -9,14 +9,14 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedsim.compare import retime
-from fedsim.compare.grouping import DATA, Comparison, Group, by, show, split, varies
-from fedsim.compare.plots.curves import LABELS, View, curves_figure, y_label
-from fedsim.compare.plots.figures import partition_figure, style
-from fedsim.compare.plots.timeline import MAX_ROWS, end_of_first_rounds, first_exchanges, timeline_figure
-from fedsim.compare.records import Record
-from fedsim.compare.table import Table
-from fedsim.compare.text import printable
+from fedsim.comparisons import retime
+from fedsim.comparisons.grouping import DATA, Comparison, Group, by, show, split, varies
+from fedsim.comparisons.plots.curves import LABELS, View, curves_figure, y_label
+from fedsim.comparisons.plots.figures import partition_figure, style
+from fedsim.comparisons.plots.timeline import MAX_ROWS, end_of_first_rounds, first_exchanges, timeline_figure
+from fedsim.comparisons.records import Record
+from fedsim.comparisons.table import Table
+from fedsim.comparisons.text import printable
 from fedsim.errors import BadInput
 
 MAX_PARTITIONS = 6

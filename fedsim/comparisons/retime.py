@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.compare.records import Record
+from fedsim.comparisons.records import Record
 from fedsim.errors import BadInput, require
 from fedsim.network.clock import Clock, TimedExchange
 from fedsim.network.devices import come_and_go

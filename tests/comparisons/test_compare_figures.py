@@ -11,11 +11,11 @@ from isolation import offline
 from made_up_runs import make_run
 
 from fedsim.cli.compare import main
-from fedsim.compare import retime
-from fedsim.compare.grouping import compare
-from fedsim.compare.plots import curves, figures, panels
-from fedsim.compare.plots.timeline import timeline_figure
-from fedsim.compare.records import Record, collect
+from fedsim.comparisons import retime
+from fedsim.comparisons.grouping import compare
+from fedsim.comparisons.plots import curves, figures, panels
+from fedsim.comparisons.plots.timeline import timeline_figure
+from fedsim.comparisons.records import Record, collect
 from fedsim.errors import BadInput
 
 NAME = "_<script>document.title='run'</script>$\\x{$"

@@ -11,8 +11,8 @@ from fedsim.experiment.placement import Share
 from fedsim.launch.launch import launch
 from fedsim.process import machine
 from fedsim.process.spec import Preflight
-from fedsim.sweep.folder import Entry, SweepFolder
-from fedsim.sweep.grid import Point
+from fedsim.sweeps.folder import Entry, SweepFolder
+from fedsim.sweeps.grid import Point
 from fedsim.util import usercode
 
 _PAUSE = 0.2

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsim.compare.records import Record
+from fedsim.comparisons.records import Record
 from fedsim.errors import BadInput, require
 from fedsim.runs.scores import Direction, Score, Scoring
 from fedsim.util.fields import CliText, convert

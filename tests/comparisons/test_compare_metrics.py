@@ -9,9 +9,9 @@ import pytest
 from made_up_runs import make_run
 
 from fedsim.cli.compare import main
-from fedsim.compare.grouping import compare
-from fedsim.compare.plots import curves
-from fedsim.compare.records import collect
+from fedsim.comparisons.grouping import compare
+from fedsim.comparisons.plots import curves
+from fedsim.comparisons.records import collect
 from fedsim.errors import BadInput
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.log import metrics_text

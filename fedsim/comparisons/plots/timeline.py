@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from fedsim.compare import retime
-from fedsim.compare.plots.figures import COLOURS
-from fedsim.compare.records import Record
+from fedsim.comparisons import retime
+from fedsim.comparisons.plots.figures import COLOURS
+from fedsim.comparisons.records import Record
 from fedsim.errors import BadInput
 from fedsim.network.clock import TimedExchange
 

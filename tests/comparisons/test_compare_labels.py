@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from fedsim.compare.identity import identify
-from fedsim.compare.records import Record
+from fedsim.comparisons.identity import identify
+from fedsim.comparisons.records import Record
 
 
 def record(**info):

@@ -40,8 +40,8 @@ from fedsim.process.heartbeat import STOP_SIGNALS
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.run import Run
 from fedsim.settings import algorithms
-from fedsim.sweep import pool, preflight
-from fedsim.sweep.folder import SweepFolder
+from fedsim.sweeps import pool, preflight
+from fedsim.sweeps.folder import SweepFolder
 
 SMALL = "--dataset blobs.npz --model linear --rounds 4 --batch-size 8 --device cpu --workers 1 --jobs 2"
 

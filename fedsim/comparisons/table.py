@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsim.compare.goal import Target, scoring_of
-from fedsim.compare.grouping import Comparison, Group, show
-from fedsim.compare.records import Record
-from fedsim.compare.text import printable
+from fedsim.comparisons.goal import Target, scoring_of
+from fedsim.comparisons.grouping import Comparison, Group, show
+from fedsim.comparisons.records import Record
+from fedsim.comparisons.text import printable
 from fedsim.runs.folder import escape_formula
 from fedsim.runs.log import COLUMNS
 from fedsim.runs.scores import Score

@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable
 
-from fedsim.compare import grouping, records
-from fedsim.compare.picking import pick
+from fedsim.comparisons import grouping, records
+from fedsim.comparisons.picking import pick
 from fedsim.errors import require
 from fedsim.runs.folder import RunFolder
 from fedsim.settings.sources import SHORT, key_of
-from fedsim.sweep.folder import Entry
-from fedsim.sweep.grid import Point
+from fedsim.sweeps.folder import Entry
+from fedsim.sweeps.grid import Point
 from fedsim.util.fields import flag
 
 

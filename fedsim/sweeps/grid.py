@@ -8,7 +8,7 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from fedsim.compare.grouping import show
+from fedsim.comparisons.grouping import show
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code
 from fedsim.settings import algorithms, tasks

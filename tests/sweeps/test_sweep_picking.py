@@ -10,7 +10,7 @@ from made_up_runs import make_run
 from fedsim.cli.main import main
 from fedsim.launch.launch import RunOutcome
 from fedsim.runs.run import Run
-from fedsim.sweep import folder, pool, preflight
+from fedsim.sweeps import folder, pool, preflight
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 GRID = "--dataset synthetic --lr 0.01 0.1 1 --val-fraction 0.1 --jobs 1"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fedsim.compare.grouping import DATA, SCENARIO, Comparison, Group, by, natural, show, split, varies
-from fedsim.compare.text import printable
+from fedsim.comparisons.grouping import DATA, SCENARIO, Comparison, Group, by, natural, show, split, varies
+from fedsim.comparisons.text import printable
 
 MAX_PANELS = 12
 _MOST_CHOSEN_VALUES = 6

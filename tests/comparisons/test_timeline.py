@@ -6,8 +6,8 @@ from reference import BASE, bare, write_data
 
 import fedsim
 from fedsim.cli.compare import main
-from fedsim.compare import records, retime
-from fedsim.compare.plots import timeline
+from fedsim.comparisons import records, retime
+from fedsim.comparisons.plots import timeline
 from fedsim.errors import BadInput
 
 

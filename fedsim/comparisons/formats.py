@@ -6,8 +6,8 @@ import shutil
 import textwrap
 from collections.abc import Callable
 
-from fedsim.compare.table import Cells, Table
-from fedsim.compare.text import for_latex, for_markdown
+from fedsim.comparisons.table import Cells, Table
+from fedsim.comparisons.text import for_latex, for_markdown
 
 # Even the shortest table is wider than a paper's column, and would run off the page.
 _SHRINK = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"

@@ -23,7 +23,7 @@ from fedsim.runs.run import Run
 from fedsim.settings import suited
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.settings.sources import Values
-from fedsim.sweep.grid import Point
+from fedsim.sweeps.grid import Point
 
 # Where the user leaves these out, a stored config has the values that were worked out from the data.
 _FROM_THE_DATA = {"clients", "warmup_epochs", "augment", "eval_every"}
