@@ -23,16 +23,16 @@ HERE = Path(__file__).resolve().parent
 # How each workload is cut short.
 LENGTHS: dict[str, dict[str, Values]] = {
     "resnet": {"cpu": {"rounds": 2}, "cuda": {"rounds": 40}},
-    "silo": {"cpu": {"rounds": 2, "local_epochs": 2}, "cuda": {"rounds": 3}},
-    "device": {"cpu": {"rounds": 3}, "cuda": {"rounds": 20}},
-    "gpt": {"cpu": {"rounds": 3}, "cuda": {"rounds": 30}},
-    "lora": {"cpu": {"rounds": 3}, "cuda": {"rounds": 30}},
-    "lstm": {"cpu": {"rounds": 4}, "cuda": {"rounds": 30}},
+    "silo": {"cpu": {"rounds": 2, "local_epochs": 2}, "cuda": {"rounds": 8, "local_epochs": 2}},
+    "device": {"cpu": {"rounds": 3}, "cuda": {"rounds": 40}},
+    "gpt": {"cpu": {"rounds": 3}, "cuda": {"rounds": 16}},
+    "lora": {"cpu": {"rounds": 3}, "cuda": {"rounds": 16}},
+    "lstm": {"cpu": {"rounds": 4}, "cuda": {"rounds": 16}},
 }
 TEXT = ("gpt", "lora", "lstm")
 """These workloads have their configs beside this script, and their data is made up."""
 READING = ("context", "label", "text_column", "tokenizer", "train_samples")
-NEEDS = {"fedsim": set(), "torch": set(), "pfl": {"pfl"}, "flower": {"flwr", "ray"}}
+NEEDS = {"fedsim": set(), "torch": set(), "loop": set(), "pfl": {"pfl"}, "flower": {"flwr", "ray"}}
 OVERRIDES = ("model", "clients", "cohort", "rounds", "tau", "local_epochs", "batch_size")
 PRECISIONS = ["auto", "fp32"]
 WORKERS_PER_GPU = 5
@@ -51,7 +51,7 @@ def parse() -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=NEEDS,
-        help="default: all, but fedsim and torch for resnet on a CPU",
+        help="default: all, but only fedsim, torch and loop for resnet on a CPU",
     )
     add("--repeats", type=count, default=3, help="default: 3")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
@@ -59,7 +59,13 @@ def parse() -> argparse.Namespace:
     add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="fedsim's (default: both)")
     add("--peer-precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="default: both")
     add("--peer-python", default=sys.executable, help="the interpreter that has the peers (default: this)")
-    add("--peer-workers", type=count, help=f"for pfl and Flower (default: 1 a core, {WORKERS_PER_GPU} a GPU)")
+    add(
+        "--peer-workers",
+        type=count,
+        nargs="+",
+        default=[None],
+        help=f"processes to try for loop, pfl and Flower (default: 1 a core, {WORKERS_PER_GPU} a GPU)",
+    )
     add("--rounds", type=count, help="at least 2 (default: by workload and device)")
     add("--tau", type=count, help="for the workloads that count local work in steps")
     add("--local-epochs", type=count, help="for the workloads that count local work in epochs")
@@ -119,36 +125,43 @@ def obstacle(contender: str, workload: str, args: argparse.Namespace, machine: V
     values = settings_of(workload, args, machine, {})
     if workload == "lora" and "peft" not in machine["versions"]:
         return "transformers and peft are not installed"
-    if workload in TEXT and contender == "flower":
+    if workload in TEXT and contender in ("flower", "torch"):
         return "it has no script for text"
     if not NEEDS[contender] <= machine["versions"].keys():
         return "not installed; install the bench extra, or give --peer-python"
     if NEEDS[contender] and not machine["unshare"]:
         return f"it is kept off the network, and `{' '.join(offline.UNSHARE)}` does not work here"
-    if contender == "torch" and workload not in TEXT and values["cohort"] < values["clients"]:
+    if contender == "torch" and values["cohort"] < values["clients"]:
         return f"it would take {values['clients']:,} processes, most of them idle"
     if NEEDS[contender] and (workload, machine["device"]) == ("resnet", "cpu") and not args.contenders:
         return "slow on a CPU; name it in --contenders to run it"
     return None
 
 
+def rounds_per_record(values: Values, device: str) -> int:
+    """Timing starts at the first record. On a GPU, peers first tune kernels and fedsim captures graphs."""
+    return values["rounds"] // 2 if device == "cuda" else 1
+
+
 def fedsim_command(workload: str, values: Values, flags: Values) -> list[str]:
     flags = {key: values[key] for key in OVERRIDES if key in values} | flags
-    flags |= {"config": config_of(workload), "eval_every": 1, "test_samples": 8 if workload in TEXT else 100}
+    flags["config"] = config_of(workload)
+    flags["eval_every"] = rounds_per_record(values, flags["device"])
+    flags["test_samples"] = 8 if workload in TEXT else 100
     words = [word for key, value in flags.items() for word in ("--" + key.replace("_", "-"), str(value))]
     return [sys.executable, "-m", "fedsim", "run", "--quiet", *words]
 
 
 def peer_command(
-    peer: str, values: Values, flags: Values, args: argparse.Namespace, machine: Values
+    run: report.Run, values: Values, flags: Values, args: argparse.Namespace, machine: Values
 ) -> list[str]:
-    most = args.peer_workers or min(machine["cores"], WORKERS_PER_GPU * machine["gpus"] or machine["cores"])
+    peer = run["contender"]
+    most = run["processes"] or min(machine["cores"], WORKERS_PER_GPU * machine["gpus"] or machine["cores"])
     # A round lasts as long as its busiest worker; workers that would not shorten it are left out.
     workers = math.ceil(values["cohort"] / math.ceil(values["cohort"] / most))
     copied = "model clients cohort rounds batch_size lr momentum nesterov weight_decay augment normalize"
     copied += " optimizer adam_beta2 decay_vectors clip_grad lora lora_targets"
     reading = {key: values[key] for key in READING if key in values}
-    script = "loop" if peer == "torch" and reading else peer
     Job(
         folder=flags["out"],
         dataset=flags["dataset"],
@@ -157,31 +170,32 @@ def peer_command(
         bf16=flags["precision"] == "auto",
         gpus=machine["gpus"],
         cores=machine["cores"],
-        workers=values["clients"] if script == "torch" else workers,
+        workers=values["clients"] if peer == "torch" else workers,
         tau=values.get("tau"),
         local_epochs=values.get("local_epochs"),
         keep_momentum=values["algo"] == "localsgd",
         reading=reading,
+        rounds_per_record=rounds_per_record(values, flags["device"]),
         **{key: values[key] for key in copied.split() if key in values},
     ).save()
     isolation = [*offline.UNSHARE, args.peer_python, "-m", "peers.offline"] if machine["unshare"] else []
-    return [*isolation, str(shutil.which(args.peer_python)), "-m", f"peers.{script}_sim", flags["out"]]
+    return [*isolation, str(shutil.which(args.peer_python)), "-m", f"peers.{peer}_sim", flags["out"]]
 
 
 def time_one(run: report.Run, values: Values, args: argparse.Namespace, machine: Values) -> report.Run:
-    workload, contender = run["workload"], run["contender"]
-    log = args.out / "{workload}-{contender}-{precision}-{repeat}.log".format(**run)
+    log = args.out / f"{run['workload']} {report.label(run)} {run['repeat']}.log".replace(" ", "-")
     # Not under --out: Ray's sockets go here, and their paths must be short.
     with tempfile.TemporaryDirectory(prefix="") as folder:
         flags = {"device": machine["device"], "dataset": values["dataset"], "precision": run["precision"]}
         flags |= {"seed": run["repeat"], "out": folder}
-        if contender == "fedsim":
-            command = fedsim_command(workload, values, flags)
+        if run["contender"] == "fedsim":
+            command = fedsim_command(run["workload"], values, flags)
         else:
-            command = peer_command(contender, values, flags, args, machine)
+            command = peer_command(run, values, flags, args, machine)
         try:
             cost = measure.watch(command, environment(machine["device"]), log, args.timeout)
-            return run | cost | measure.read_metrics(Path(folder, "metrics.csv"), values["rounds"])
+            records = math.ceil(values["rounds"] / rounds_per_record(values, machine["device"]))
+            return run | cost | measure.read_metrics(Path(folder, "metrics.csv"), records)
         except measure.Failed as failure:
             return run | {"error": f"{failure}; see {log}"}
 
@@ -194,7 +208,9 @@ def entrants(workload: str, args: argparse.Namespace, machine: Values) -> list[d
             continue
         wanted = args.precisions if contender == "fedsim" else args.peer_precisions
         for precision in dict.fromkeys(wanted) if machine["bf16"] else ["fp32"]:
-            found.append({"workload": workload, "contender": contender, "precision": precision})
+            entrant = {"workload": workload, "contender": contender, "precision": precision}
+            for processes in [None] if contender in ("fedsim", "torch") else args.peer_workers:
+                found.append(entrant | {"processes": processes})
     return found
 
 
@@ -220,7 +236,8 @@ def main(scratch: str) -> int:
                 results = {"options": vars(args), "machine": machine, "workloads": settings, "runs": runs}
                 path.write_text(json.dumps(results, indent=1, default=str))
                 outcome = run.get("error") or f"{run['rate']:,.0f} samples/s, {run['process_s']:.0f} s"
-                print(f"{repeat + 1}/{args.repeats}", *entrant.values(), outcome, file=sys.stderr)
+                progress = f"{repeat + 1}/{args.repeats}"
+                print(progress, run["workload"], report.label(run), outcome, file=sys.stderr)
 
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     print("\nOn {device} ({hardware}, {cores} cores);".format(**machine), versions)

@@ -38,6 +38,7 @@ class Job:
     clip_grad: float | None = None
     lora: int | None = None
     lora_targets: str = ""
+    rounds_per_record: int = 1
     reading: dict[str, Any] = field(default_factory=dict)
     """fedsim's flags for reading a text workload's data. Empty for images."""
 
@@ -59,16 +60,24 @@ class Job:
 
 
 class Log:
-    """Writes `metrics.csv` as fedsim does: a row for each round, with cumulative samples and seconds."""
+    """Writes `metrics.csv` as fedsim does: a row every so many rounds, with cumulative samples and seconds."""
 
     def __init__(self, job: Job) -> None:
         self.path = Path(job.folder, "metrics.csv")
-        self.path.write_text("samples,wall_s,train_loss,busy_s\n")
-        self.samples, self.busy_s, self.start = 0, 0.0, time.perf_counter()
+        self.path.write_text("round,samples,wall_s,train_loss,busy_s\n")
+        self.job = job
+        self.round = 0
+        self.samples = 0
+        self.busy_s = 0.0
+        self.start = time.perf_counter()
 
     def add(self, samples: int, loss: float, busy_s: float = 0.0) -> None:
         """`busy_s` is the time that the mean worker spent in client code, where the peer measures it."""
+        self.round += 1
         self.samples += samples
         self.busy_s += busy_s
+        if self.round % self.job.rounds_per_record and self.round < self.job.rounds:
+            return
+        seconds = time.perf_counter() - self.start
         with self.path.open("a", newline="") as file:
-            csv.writer(file).writerow([self.samples, time.perf_counter() - self.start, loss, self.busy_s])
+            csv.writer(file).writerow([self.round, self.samples, seconds, loss, self.busy_s])

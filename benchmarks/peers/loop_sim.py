@@ -1,4 +1,4 @@
-"""Plain PyTorch for the text workloads: a process for each core, which trains its clients in turn."""
+"""Plain PyTorch: a few processes, each of which trains its clients in turn."""
 
 import os
 import sys
@@ -19,7 +19,8 @@ def train(job: Job, data: AnyData, rank: int) -> None:
     weights = [weight for weight in objective.parameters() if weight.requires_grad]
     values = [weight.detach() for weight in weights]
     optimizer = local_optimizer(job, weights, job.lr)
-    server = nn.utils.parameters_to_vector(values)
+    server = values[0].new_empty(sum(value.numel() for value in values))
+    torch._foreach_copy_(_pieces(server, values), values)
     log = Log(job) if rank == 0 else None
     for round_ in range(job.rounds):
         total = torch.zeros_like(server)
@@ -39,8 +40,9 @@ def train(job: Job, data: AnyData, rank: int) -> None:
 
 
 def _pieces(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each in its weight's memory order, which torch's `foreach` kernels need to run as one."""
     pieces = flat.split([value.numel() for value in like])
-    return [piece.view_as(value) for piece, value in zip(pieces, like, strict=True)]
+    return [piece.as_strided(value.shape, value.stride()) for piece, value in zip(pieces, like, strict=True)]
 
 
 if __name__ == "__main__":

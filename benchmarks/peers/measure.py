@@ -56,10 +56,12 @@ def memory(process: psutil.Process) -> int:
     return 0
 
 
-def read_metrics(path: Path, rounds: int) -> dict[str, Any]:
+def read_metrics(path: Path, records: int) -> dict[str, Any]:
+    """The rate from the first record of training to the last."""
     rows = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-    if len(rows) != rounds:
-        raise Failed(f"{len(rows)} of {rounds} rounds were recorded")
+    rows = [row for row in rows if int(row["round"])]
+    if len(rows) != records:
+        raise Failed(f"{len(rows)} of {records} records were written")
     samples, seconds, busy_s = (
         float(rows[-1].get(key, 0)) - float(rows[0].get(key, 0)) for key in ("samples", "wall_s", "busy_s")
     )

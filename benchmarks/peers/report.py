@@ -18,12 +18,17 @@ def ratios(ours: list[Run], theirs: list[Run]) -> list[float]:
     return [a["rate"] / b["rate"] for a in ours for b in theirs if a["repeat"] == b["repeat"]]
 
 
+def label(run: Run) -> str:
+    name = f"{run['contender']} {run['precision']}"
+    return f"{name} x{run['processes']}" if run["processes"] else name
+
+
 def table(runs: list[Run]) -> str:
     """One workload's runs."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
         if "rate" in run:
-            groups.setdefault(f"{run['contender']} {run['precision']}", []).append(run)
+            groups.setdefault(label(run), []).append(run)
     ours = [name for name in groups if name.startswith("fedsim")]
     peers = [name for name in groups if name not in ours]
 
@@ -58,7 +63,5 @@ def table(runs: list[Run]) -> str:
             )
     if len({run["samples"] for group in groups.values() for run in group}) > 1:
         lines.append("The contenders trained on different numbers of samples: the work was not the same.")
-    lines += [
-        f"{run['contender']} {run['precision']} failed: {run['error']}" for run in runs if "error" in run
-    ]
+    lines += [f"{label(run)} failed: {run['error']}" for run in runs if "error" in run]
     return "\n".join(lines).rstrip()
