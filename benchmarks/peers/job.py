@@ -60,7 +60,7 @@ class Job:
 
 
 class Log:
-    """Writes `metrics.csv` as fedsim does: a row every so many rounds, with cumulative samples and seconds."""
+    """Writes `metrics.csv` as fedsim does: rows of cumulative samples and seconds."""
 
     def __init__(self, job: Job) -> None:
         self.path = Path(job.folder, "metrics.csv")
