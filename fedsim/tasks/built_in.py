@@ -3,16 +3,17 @@
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from fedsim.data.dataset import Dataset
+from fedsim.data.pieces import pieces
 from fedsim.errors import require
 from fedsim.tasks.settings import parse_weights
 from fedsim.tasks.task import Fields, Task
-
-_PIECE = 2**22
 
 
 class Wanted(NamedTuple):
@@ -42,34 +43,41 @@ class BuiltIn(Task):
         return batch
 
 
+@dataclass(frozen=True)
+class WithClasses(BuiltIn):
+    """A task whose training loss takes `--class-weights` and `--label-smoothing`."""
+
+    class_weights: str | None = None
+    label_smoothing: float = 0.0
+
+    @cached_property
+    def _weights(self) -> Tensor | None:
+        """One for each class, or None if all count alike."""
+        if self.class_weights is None:
+            return None
+        weights = parse_weights(self.class_weights) or self._balanced_weights()
+        names = textwrap.shorten(", ".join(self.data.class_names), 200)
+        require(
+            len(weights) == self.data.outputs,
+            f"--class-weights {self.class_weights} needs a number for each of the data's {self.data.outputs} "
+            f"classes, with colons between them, in this order: {names}",
+        )
+        return torch.tensor(weights, dtype=torch.float32, device=self.device)
+
+    def _balanced_weights(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _target_pieces(self) -> Iterator[np.ndarray]:
+        """The training targets, a few at a time, since masks may be larger than the memory."""
+        return pieces(self.data.train.fields()["y"])
+
+
 def trial_batch(task: Task, batch: Fields, number: int) -> Fields:
     return task.for_trial(batch, number) if isinstance(task, BuiltIn) else batch
 
 
 def for_evaluation(task: Task) -> Task:
     """Without class weights or label smoothing, so that test losses compare across those settings."""
-    if not isinstance(task, BuiltIn):
+    if not isinstance(task, WithClasses):
         return task
-    unshaped: dict[str, Any] = {"class_weights": None, "label_smoothing": 0.0}
-    own = {name: value for name, value in unshaped.items() if name in vars(task)}
-    return replace(task, **own).attach(task.data, task.device)
-
-
-def target_pieces(data: Dataset) -> Iterator[np.ndarray]:
-    """The training targets, a few at a time, since masks may be larger than the memory."""
-    targets = data.train.fields()["y"]
-    rows = max(1, _PIECE // targets[0].size)
-    return (targets[start : start + rows] for start in range(0, len(targets), rows))
-
-
-def given_weights(spec: str, data: Dataset) -> np.ndarray | None:
-    """The numbers of `--class-weights`, or None for `balanced`."""
-    weights = parse_weights(spec)
-    if weights is None:
-        return None
-    require(
-        len(weights) == data.outputs,
-        f"--class-weights {spec} needs a number for each of the data's {data.outputs} classes, with colons "
-        f"between them, in this order: {textwrap.shorten(', '.join(data.class_names), 200)}",
-    )
-    return np.array(weights)
+    return replace(task, class_weights=None, label_smoothing=0.0).attach(task.data, task.device)

@@ -1,25 +1,22 @@
 """What the tasks share whose targets are classes: of a sample, a token or a pixel."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.data.dataset import IGNORED
-from fedsim.tasks.built_in import BuiltIn, given_weights, target_pieces
+from fedsim.tasks.built_in import WithClasses
 from fedsim.tasks.task import Ratio
 
 
 @dataclass(frozen=True)
-class CrossEntropy(BuiltIn):
-    percent: ClassVar[tuple[str, ...]] = ("acc", "balanced_acc")
+class CrossEntropy(WithClasses):
+    """A task that gives a score for each class, of which one is right."""
 
-    class_weights: str | None = None
-    label_smoothing: float = 0.0
+    percent: ClassVar[tuple[str, ...]] = ("acc", "balanced_acc")
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Of each target, with the classes on axis 1 of the logits. An ignored target has 0."""
@@ -32,17 +29,12 @@ class CrossEntropy(BuiltIn):
     def mislabel(self, targets: np.ndarray) -> np.ndarray:
         return np.where(targets == IGNORED, targets, self.data.outputs - 1 - targets)
 
-    @cached_property
-    def _weights(self) -> Tensor | None:
-        if self.class_weights is None:
-            return None
-        weights = given_weights(self.class_weights, self.data)
-        if weights is None:
-            counts = np.zeros(self.data.outputs)
-            for targets in target_pieces(self.data):
-                counts += np.bincount(targets[targets != IGNORED], minlength=len(counts))
-            weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
-        return torch.tensor(weights, dtype=torch.float32, device=self.device)
+    def _balanced_weights(self) -> np.ndarray:
+        """With these, each class that has training samples counts equally."""
+        counts = np.zeros(self.data.outputs)
+        for targets in self._target_pieces():
+            counts += np.bincount(targets[targets != IGNORED], minlength=len(counts))
+        return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
 
 
 def over_targets(values: Tensor, targets: Tensor) -> Ratio:

@@ -2,31 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.tasks import metrics
 from fedsim.tasks.batch import each_sample
-from fedsim.tasks.built_in import BuiltIn, Wanted, given_weights, target_pieces
+from fedsim.tasks.built_in import Wanted, WithClasses
 from fedsim.tasks.task import Fields, Samples
 
 
 @dataclass(frozen=True)
-class Multilabel(BuiltIn):
+class Multilabel(WithClasses):
     """Binary cross-entropy on [sample, label] logits. A label is predicted where its logit is above 0."""
 
     targets: ClassVar[str] = "multilabel"
     goal: ClassVar[str] = "f1"
     better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {"micro_f1": "higher", "map": "higher"}
     percent: ClassVar[tuple[str, ...]] = ("acc",)
-
-    class_weights: str | None = None
-    label_smoothing: float = 0.0
 
     def wanted(self, batch: Fields) -> Wanted:
         return Wanted("label", self.data.outputs)
@@ -60,13 +55,7 @@ class Multilabel(BuiltIn):
     def mislabel(self, targets: np.ndarray) -> np.ndarray:
         return 1 - targets
 
-    @cached_property
-    def _weights(self) -> Tensor | None:
-        """Of each label's positives. Its negatives have 1."""
-        if self.class_weights is None:
-            return None
-        weights = given_weights(self.class_weights, self.data)
-        if weights is None:
-            positives = sum(np.count_nonzero(targets, axis=0) for targets in target_pieces(self.data))
-            weights = np.maximum(len(self.data.train) - positives, 1) / np.maximum(positives, 1)
-        return torch.tensor(weights, dtype=torch.float32, device=self.device)
+    def _balanced_weights(self) -> np.ndarray:
+        """For each label's positives. Its negatives have 1."""
+        positives = sum(np.count_nonzero(targets, axis=0) for targets in self._target_pieces())
+        return np.maximum(len(self.data.train) - positives, 1) / np.maximum(positives, 1)
