@@ -82,8 +82,10 @@ def test_an_import_against_the_order_is_found(tmp_path, statement, depth):
 def test_algorithms_stand_on_the_interface_alone():
     needs = MODULES.keys() & {name for path in ROOT.glob("algorithms/*.py") for name in imported_by(path)}
     assert {name.split(".")[1] for name in needs} == {"algorithm", "algorithms", "cohort", "errors", "orders"}
-    interface = {"fedsim.errors", "fedsim.local", "fedsim.cohort"}
-    assert MODULES.keys() & set(imported_by(MODULES["fedsim.algorithm"])) == interface
+    parts = ("algorithm", "clients", "cohort", "errors", "flags", "layers", "local", "server")
+    interface = {f"fedsim.{name}" for name in parts}
+    for module in interface:
+        assert MODULES.keys() & set(imported_by(MODULES[module])) <= interface
 
 
 def test_the_parents_packages_import_no_torch():

@@ -2,8 +2,9 @@
 
 import inspect
 
-from fedsim.algorithm import Algorithm, order_fields
+from fedsim.algorithm import Algorithm
 from fedsim.errors import require
+from fedsim.flags import order_fields
 from fedsim.orders.asynchronous import Asynchronous, Buffered, Mixing
 from fedsim.orders.blocking import Blocking
 from fedsim.orders.gossip import Gossip, PushSum

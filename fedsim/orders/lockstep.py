@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar, Protocol
 
-from fedsim.network.clock import Mode
+from fedsim.network.round import Mode
 from fedsim.orders.order import Wave
 
 

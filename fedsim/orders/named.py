@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import cache
 
-from fedsim.algorithm import Algorithm, order_fields
+from fedsim.algorithm import Algorithm
 from fedsim.errors import require
+from fedsim.flags import order_fields
 from fedsim.orders.asynchronous import Asynchronous, Buffered, Mixing
 from fedsim.orders.gossip import Gossip
 from fedsim.orders.hierarchical import Hierarchical

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
-from fedsim.algorithm import Defaults, check_bounds
+from fedsim.algorithm import Defaults
 from fedsim.errors import BadInput
-from fedsim.network.clock import Mode
+from fedsim.flags import check_bounds
+from fedsim.network.round import Mode
 
 Wave = TypeVar("Wave")
 """Some clients that train together. An order only hands them on."""

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from fedsim.network.clock import Mode
+from fedsim.network.round import Mode
 from fedsim.orders.order import Order, Worker
 
 

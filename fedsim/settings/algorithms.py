@@ -3,12 +3,12 @@
 import importlib
 import os
 from collections.abc import Collection
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
-from fedsim.algorithm import FIRST_HOOKS, Algorithm, collect_fields
+from fedsim.algorithm import FIRST_HOOKS, Algorithm
 from fedsim.errors import BadInput, require
+from fedsim.settings import plugins
 from fedsim.settings.sources import key_of
 from fedsim.settings.uncalled import refuse_uncalled
 from fedsim.util import usercode
@@ -50,18 +50,10 @@ def find(spec: Any) -> tuple[Any, type[Algorithm]]:
             _refuse_namesake(name)
             with usercode.user_errors(f"cannot load algorithms/{name}.py"):
                 module = importlib.import_module(f"fedsim.algorithms.{name}")
-            return name, _checked(class_in(vars(module), name, Algorithm))
+            return name, _checked(plugins.class_in(vars(module), name, Algorithm))
         spec = str(files()[name])
-    if isinstance(spec, str) and spec.endswith(".py"):
-        with usercode.user_errors(f"cannot load {spec}"):
-            module = usercode.load_file(Path(spec))
-        spec = f"{spec}:{class_in(vars(module), Path(spec).stem, Algorithm).__name__}"
-    found = usercode.load(spec)
-    require(
-        isinstance(found, type) and issubclass(found, Algorithm),
-        f"{usercode.describe(spec)} is not a subclass of fedsim.Algorithm",
-    )
-    return usercode.describe(spec) if isinstance(spec, str) else spec, _checked(found)
+    spelling, algorithm = plugins.load(spec, Algorithm)
+    return spelling, _checked(algorithm)
 
 
 def shipped() -> list[str]:
@@ -99,42 +91,7 @@ def _refuse_namesake(name: str) -> None:
     )
 
 
-def class_in(namespace: dict[str, Any], stem: str, base: type) -> Any:
-    """The one subclass of `base` that a file defines, or the one that is named like the file."""
-    own = [
-        value
-        for value in namespace.values()
-        if isinstance(value, type) and issubclass(value, base) and value.__module__ == namespace["__name__"]
-    ]
-    named = [value for value in own if normalise_name(value.__name__) == normalise_name(stem)] or own
-    require(named, f"{stem}.py defines no subclass of fedsim.{base.__name__}")
-    require(
-        len(named) == 1,
-        f"{stem}.py defines several {base.__name__.lower()}s; choose one with {stem}.py:Class",
-    )
-    return named[0]
-
-
 def _checked(algorithm: type[Algorithm]) -> type[Algorithm]:
-    with usercode.user_errors(f"cannot use {algorithm.__name__}"):
-        collect_fields(algorithm)
-    refuse_slips(algorithm, _NEVER_FLAGS)
+    plugins.check_fields(algorithm, Algorithm, _NEVER_FLAGS)
     refuse_uncalled(cast(type, algorithm))
     return algorithm
-
-
-def refuse_slips(kind: type, never_flags: Collection[str]) -> None:
-    """Each of these would silently leave the user with another class than the one they wrote."""
-    for field in fields(kind):
-        place = f"{kind.__name__}.{field.name}"
-        require(
-            field.name not in never_flags,
-            f"{place} is not a flag; annotate it as a ClassVar, or not at all",
-        )
-        # A dataclass ignores a new default that has no annotation.
-        written = getattr(kind, field.name, field.default)
-        if isinstance(written, int | float | str) and written != field.default:
-            raise BadInput(
-                f"{place} would keep its parent's default; annotate it, as in "
-                f"`{field.name}: {types_of(kind)[field.name].__name__} = {written!r}`"
-            )

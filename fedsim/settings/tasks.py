@@ -4,14 +4,13 @@ import difflib
 import inspect
 from collections.abc import Collection
 from dataclasses import MISSING, fields
-from pathlib import Path
 from typing import Any
 
 from fedsim.errors import require
-from fedsim.settings.algorithms import class_in, refuse_slips
+from fedsim.settings import plugins
 from fedsim.settings.sources import Values
 from fedsim.tasks.settings import LossSettings
-from fedsim.tasks.task import METHODS, Task, collect_fields
+from fedsim.tasks.task import METHODS, Task
 from fedsim.util import usercode
 from fedsim.util.fields import flag, types_of
 
@@ -22,20 +21,10 @@ def is_users(spec: Any) -> bool:
 
 def find(spec: Any) -> tuple[Any, type[Task]]:
     """Return the spelling of a user's task that works from any folder, and its class."""
-    if isinstance(spec, str) and spec.endswith(".py"):
-        with usercode.user_errors(f"cannot load {spec}"):
-            module = usercode.load_file(Path(spec))
-        spec = f"{spec}:{class_in(vars(module), Path(spec).stem, Task).__name__}"
-    found = usercode.load(spec)
-    require(
-        isinstance(found, type) and issubclass(found, Task),
-        f"{usercode.describe(spec)} is not a subclass of fedsim.Task",
-    )
-    with usercode.user_errors(f"cannot use {found.__name__}"):
-        collect_fields(found)
-    refuse_slips(found, vars(Task))
-    _refuse_misspelt_methods(found)
-    return usercode.describe(spec) if isinstance(spec, str) else spec, found
+    spelling, task = plugins.load(spec, Task)
+    plugins.check_fields(task, Task, never_flags=vars(Task))
+    _refuse_misspelt_methods(task)
+    return spelling, task
 
 
 def own_flags(spec: Any) -> dict[str, Any]:

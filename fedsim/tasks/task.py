@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
-from fedsim.algorithm import bounds_of
-from fedsim.errors import BadInput
+from fedsim.flags import check_bounds, collect_fields
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,14 +64,11 @@ class Task:
         device: ClassVar[torch.device]
 
     def __new__(cls, *values: object, **named_values: object) -> Self:
-        collect_fields(cls)
+        collect_fields(cls, Task)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, bounds in bounds_of(type(self)).items():
-            value = getattr(self, name)
-            if value is not None and value not in bounds:
-                raise BadInput(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+        check_bounds(self)
 
     def predict(self, model: nn.Module, batch: Fields) -> Any:
         """Call the model. It may return a tensor, or any tuple, list, dict or dataclass of them.
@@ -113,13 +109,6 @@ class Task:
         """Tell the task where it runs."""
         vars(self).update(data=data, device=device)
         return self
-
-
-def collect_fields(task: type[Task]) -> None:
-    """Apply `@dataclass(frozen=True)` wherever it was left out, so that no field is ignored."""
-    for parent in reversed(task.__mro__):
-        if issubclass(parent, Task) and "__dataclass_fields__" not in vars(parent):
-            dataclass(frozen=True)(parent)
 
 
 @lru_cache(maxsize=2)

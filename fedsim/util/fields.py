@@ -12,8 +12,8 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import Any, Literal
 
-from fedsim.algorithm import bounds_of, order_fields
 from fedsim.errors import BadInput, require
+from fedsim.flags import bounds_of, order_fields
 from fedsim.util.names import choose
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
