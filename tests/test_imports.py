@@ -25,8 +25,8 @@ TORCH_FREE_PACKAGES = [
     "process",
     "launch",
     "runs",
-    "compare",
-    "sweep",
+    "comparisons",
+    "sweeps",
 ]
 NEED_TORCH = {"util.tensors", "util.stopwatch", "launch.torchrun", "launch.guard", "launch.hosts"}
 IMPORT_EACH = """

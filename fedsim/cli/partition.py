@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
         return 0
     picture = Path(convert("out", str, given.pop("out", "partition.png"))).expanduser()
     settings = resolve(given)
-    from fedsim.compare.plots import figures  # matplotlib is slow to load, and --help does without it
+    from fedsim.comparisons.plots import figures  # matplotlib is slow to load, and --help does without it
 
     figures.check_suffix(picture)
     with scratch_folder() as scratch:

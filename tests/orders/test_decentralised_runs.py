@@ -7,8 +7,8 @@ from running import SABOTEUR, small
 
 import fedsim
 from fedsim import Algorithm
-from fedsim.compare.records import collect
-from fedsim.compare.retime import retime
+from fedsim.comparisons.records import collect
+from fedsim.comparisons.retime import retime
 from fedsim.errors import BadInput
 
 
