@@ -189,7 +189,7 @@ def _strike(case: Case, out: Path, parent: psutil.Popen, family: list[psutil.Pro
         until(lambda: len(workers()) == WORKERS)
         family += parent.children(recursive=True)
         started = workers()
-        until(lambda: len(_rows(out)) >= case.round)
+        until(lambda: len(_rows(out)) > case.round)
         if len(started) < WORKERS:
             return False
         if case.in_write:

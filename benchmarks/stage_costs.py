@@ -36,7 +36,7 @@ def measure(settings: dict[str, Any]) -> tuple[float, float]:
         if run.status != "done":
             raise SystemExit(f"{settings}: {run.status}")
         metrics = run.columns()
-    seconds, samples = (np.diff(metrics[key]) for key in ("wall_s", "samples"))
+    seconds, samples = (np.diff(metrics[key][1:]) for key in ("wall_s", "samples"))
     return float(np.median(seconds / samples)), float(samples.mean())
 
 

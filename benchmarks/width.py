@@ -29,7 +29,7 @@ def rate(settings: Settings) -> float:
     with tempfile.TemporaryDirectory() as out:
         rows = fedsim.run(**BRIEF | {"eval_every": 1, "quiet": True, "out": out} | settings).metrics
     seconds = rows.compute_s + rows.comm_s
-    return (rows.samples.iloc[-1] - rows.samples[0]) / (seconds.iloc[-1] - seconds[0])
+    return (rows.samples.iloc[-1] - rows.samples[1]) / (seconds.iloc[-1] - seconds[1])
 
 
 def ratios(cases: dict[str, Settings], repeats: int) -> dict[str, float]:

@@ -12,7 +12,7 @@ from fedsim.engine.local_work import LocalWork
 from fedsim.engine.passes import Passes
 from fedsim.evaluation.own_models import OwnModels
 from fedsim.evaluation.per_client import PerClient
-from fedsim.evaluation.samples import Figures, SampleTable, Scored
+from fedsim.evaluation.samples import Figures, SampleTable, Scored, finite
 from fedsim.exchange.collectives import Group
 from fedsim.experiment.experiment import Experiment
 from fedsim.process.heartbeat import Heartbeat
@@ -48,6 +48,7 @@ class Evaluator:
         self._facts = facts
         self._batch_size = batch_size
         self.own_models = own_models
+        self._has_own = own_models.exist or "classify" in self._hooks.defined
         self._group = group
         self._heartbeat = heartbeat
         self._per_client = PerClient(experiment)
@@ -57,12 +58,22 @@ class Evaluator:
 
     def figures(self, model: Rows, worker_of: np.ndarray, last: bool) -> Figures:
         """The last round is scored in full precision, so that its figures are those of `model.pt`."""
+        own = self._score_own(model, worker_of, last) if self._has_own else {}
+        shared = {split: self._score_global(model, split, last) for split in self._splits.values()}
+        return self._named(shared, own)
+
+    def start_figures(self, model: Rows) -> Figures:
+        """Of the model that every client starts from. It calls no hook, since those may count on a round."""
+        shared = {split: self._score_global(model, split, last=False) for split in self._splits.values()}
+        figures = self._named(shared, own=shared if self._has_own else {})
+        return {column: finite(value) for column, value in figures.items()}
+
+    def _named(self, shared: dict[Split, Scored], own: dict[Split, Scored]) -> Figures:
+        """The columns for these results of the global model, and of the clients' own if they have any."""
         goal = self._task.goal
-        has_own = self.own_models.exist or "classify" in self._hooks.defined
-        own = self._score_own(model, worker_of, last) if has_own else {}
         figures: Figures = {}
         for scope, split in self._splits.items():
-            scored = self._score_global(model, split, last)
+            scored = shared[split]
             found = scored.figures()
             figures |= _columns(scope, found)
             if own:
@@ -71,7 +82,7 @@ class Evaluator:
                 # Every sample is some client's. So where all use the global model, the two scores are one.
                 figures |= _columns(_PERSONAL[scope], {goal: found.get(goal)})
             if scope == "test":
-                figures |= self._per_client.figures(own.get(split, scored), has_own)
+                figures |= self._per_client.figures(own.get(split, scored), self._has_own)
         return figures
 
     def swa_figures(self, averaged: Rows | None, last: bool) -> Figures:

@@ -87,7 +87,7 @@ class Scored:
         for name in summary:
             require_name(name, source)
         with usercode.user_errors(f"{source} must give one number under each name"):
-            figures = {name: _finite(value) for name, value in (found | dict(summary)).items()}
+            figures = {name: finite(value) for name, value in (found | dict(summary)).items()}
         require(
             self.task.goal in figures,
             f"{type(self.task).__name__}.goal is {self.task.goal!r}, "
@@ -119,5 +119,5 @@ def _as_array(values: Tensor) -> np.ndarray:
     return values.to("cpu", torch.float32 if values.dtype == torch.bfloat16 else values.dtype).numpy()
 
 
-def _finite(value: Any) -> float | None:
+def finite(value: Any) -> float | None:
     return None if value is None or not math.isfinite(value) else float(value)

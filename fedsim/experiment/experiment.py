@@ -69,12 +69,13 @@ def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
         swa_start is None or plan.rounds_in(swa_start) <= plan.rounds,
         f"--swa-start {swa_start} is past the run's {plan.rounds * plan.epochs_per_round:.4g} epochs",
     )
+    usual_gap = plan.evaluation_gap(scored=len(dataset.test) + len(dataset.val or ()))
     settings = replace(
         settings,
         rounds=rounds,
         rate=replace(settings.rate, warmup_epochs=plan.warmup_epochs),
         data=replace(settings.data, augment=dataset.augment),
-        model=replace(settings.model, eval_every=settings.model.eval_every or plan.evaluation_gap),
+        model=replace(settings.model, eval_every=settings.model.eval_every or usual_gap),
     )
     check_combination(settings)
     counts = partition.class_counts(parts, dataset.train.groups, len(dataset.group_names))

@@ -179,7 +179,12 @@ class Plan:
     def last_rate(self, round_index: int) -> float:
         return float(self.rates(round_index, self.steps.max(keepdims=True))[-1, 0])
 
-    @cached_property
-    def evaluation_gap(self) -> int:
-        """The rounds in about one epoch."""
-        return max(1, round(1 / self.epochs_per_round))
+    def evaluation_gap(self, scored: int) -> int:
+        """The rounds between evaluations of so many samples: about an epoch, or a tenth of a shorter run.
+
+        A short run still trains on half as many samples as it scores, so that most of its time is training.
+        """
+        epoch = max(1, round(1 / self.epochs_per_round))
+        tenth = math.ceil(self.rounds / 10)
+        affordable = math.ceil(scored / 2 / (self.epochs_per_round * self.sizes.sum()))
+        return min(epoch, max(tenth, affordable))

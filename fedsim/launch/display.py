@@ -53,13 +53,15 @@ class Display:
             case events.Note(text) if self._notes is not None:
                 self._notes.append(text)
             case events.Note(text):
-                self._print(text)
+                self._print_note(text)
             case events.Facts(values) if "goal" in values:
                 self._scoring = Scoring.from_info(values)
             case events.Progress(number, samples, scores):
                 # A round that is evaluated is shown then, with its own test score.
                 if not self._spec.experiment.is_logged(number):
                     self._advance(number, samples, scores, always=False)
+            case events.Evaluated(row) if not row["round"]:
+                self._show_start(row)
             case events.Evaluated(row):
                 self._row = row
                 training = {name: row.get(f"train_{name}") for name in ("loss", self._scoring.goal)}
@@ -77,7 +79,7 @@ class Display:
         for line in describe_run(self._spec, event):
             self._print_wrapped(line)
         for note in self._notes or ():
-            self._print(note)
+            self._print_note(note)
         self._notes = None
         self._first_round = event.round
         self._first_samples = event.samples
@@ -101,8 +103,7 @@ class Display:
         parts = {"loss": self._figure("loss", "loss", scores.get("loss")) or "no loss"}
         if goal != "loss":
             parts["train"] = self._figure("train", goal, scores.get(goal))
-        label = "test" if goal == "acc" else f"test {words(goal)}"
-        parts["test"] = self._figure(label, goal, self._row.get(f"test_{goal}"))
+        parts["test"] = self._test_figure()
         parts["speed"] = f"{speed:,.0f}/s"
         parts["left"] = f"{tqdm.format_interval(left)} left"
 
@@ -115,6 +116,19 @@ class Display:
             epoch = samples / len(self._spec.experiment.dataset.train)
             head = f"{place}, epoch {epoch:.2f}: "
             self._print(head + _fitted(parts, _WIDTH - len(head)))
+
+    def _show_start(self, row: dict[str, Any]) -> None:
+        self._row = row
+        self._began = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_description_str(self._test_figure())
+        elif self._test_figure():
+            self._print(f"round 0/{self._rounds}, epoch 0.00: {self._test_figure()}")
+
+    def _test_figure(self) -> str:
+        goal = self._scoring.goal
+        label = "test" if goal == "acc" else f"test {words(goal)}"
+        return self._figure(label, goal, self._row.get(f"test_{goal}"))
 
     def _figure(self, label: str, name: str, value: float | None) -> str:
         # There is none before the first worker has had a client, or when all clients dropped out.
@@ -154,6 +168,13 @@ class Display:
         received = tqdm.format_sizeof(row["bytes_down"], "B")
         self._print(f"  {sent} up, {received} down, {row['sim_s']:,.1f} simulated s")
         self._print(f"  The results are in {self.folder}")
+
+    def _print_note(self, text: str) -> None:
+        """In a log it stays one line, so that a search finds it."""
+        if sys.stdout.isatty():
+            self._print_wrapped(text)
+        else:
+            self._print(text)
 
     def _print_wrapped(self, text: str) -> None:
         wrapper = textwrap.TextWrapper(

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+from fedsim.data.in_memory import InMemory
 from fedsim.experiment.experiment import Experiment
 from fedsim.process import events
 from fedsim.process.spec import WorkerSpec
@@ -18,11 +19,13 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
     work = _count(values["tau"], "step") if "tau" in values else _count(values["local_epochs"], "local epoch")
     adapted = f" with LoRA of rank {values['lora']}" if "lora" in values else ""
     trained = "trained weights" if spec.preflight.model_facts.frozen_bytes else "weights"
-    model = f"{Path(values['model']).name}{adapted} ({spec.preflight.weights:,} {trained})"
-    data = f"{Path(values['dataset']).name}, {values['partition']}"
+    model = f"{_short_name(values['model'])}{adapted} ({spec.preflight.weights:,} {trained})"
+    in_memory = isinstance(experiment.settings.data.dataset, InMemory)
+    source = "data in memory" if in_memory else _short_name(values["dataset"])
+    length = f"{_count(experiment.plan.rounds, 'round')} of {work}"
     lines = [
         *_placement(spec, started),
-        f"{model} on {data}; {_count(experiment.plan.rounds, 'round')} of {work}",
+        f"{model} on {source}, {values['partition']}; {length.replace(' ', GLUE)}",
         f"  {_samples(experiment)}",
         f"  {_targets(experiment)}",
         f"  {_optimizer(experiment)}",
@@ -111,6 +114,11 @@ def _schedule(experiment: Experiment) -> str:
     if rate.scale_lr:
         parts.append("peak scaled by batch x clients / 128")
     return ", ".join(parts)
+
+
+def _short_name(spec: str) -> str:
+    """Without the folders of a file, or the module of a function from a script or a notebook."""
+    return Path(spec).name.removeprefix("__main__:")
 
 
 def _count(number: int, noun: str) -> str:

@@ -178,7 +178,8 @@ class ModelSettings:
     """A name from `fedsim list`, hf:NAME, timm:NAME or file.py:function. For data other than images, the
     default is mlp, gpt, lstm or unet, as suits it."""
     eval_every: int | None = None
-    """Rounds between evaluations (default: about once an epoch; the last round always)."""
+    """Rounds between evaluations (default: about an epoch's, or a tenth of a shorter run). Round 0 and the
+    last round are always evaluated."""
     swa_start: float | None = None
     """From this epoch on, also keep a running average of the global model."""
     finetune: int | None = None

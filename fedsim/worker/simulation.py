@@ -95,8 +95,10 @@ class Simulation:
         self._announce()
         if not history.round:
             self._checkpoint()
+        if not history.round and not history.rows:
+            self._evaluate_start()
         self._started = time.perf_counter() - history.wall_s
-        if self._experiment.settings.model.finetune and history.round < self._plan.rounds:
+        if self._experiment.settings.model.finetune and 0 < history.round < self._plan.rounds:
             self._score_without_finetuning()
         checkpoint_due = False
         while history.round < self._plan.rounds:
@@ -191,6 +193,15 @@ class Simulation:
         model = self._federation.global_model()
         return model, self._average.model(model) if self._average else None
 
+    def _evaluate_start(self) -> None:
+        """The row of round 0. Nothing is trained or timed yet, and no score can count as divergence."""
+        self._collect()
+        figures = self._evaluator.start_figures(self._federation.server.model)
+        if self._average:
+            figures |= self._evaluator.swa_figures(None, last=False)
+        self._control.stop_if_asked()
+        self._add_row(figures | {"drift": None, "wall_s": 0.0})
+
     def _evaluate(self, model: Rows, averaged: Rows | None) -> None:
         history = self._history
         self._collect()
@@ -201,11 +212,15 @@ class Simulation:
         self._control.stop_if_asked()
         if not math.isfinite(figures["test_loss"]):
             raise Diverged(f"the test loss is not finite in round {history.round}")
+        self._add_row(figures)
+
+    def _add_row(self, figures: dict[str, Any]) -> None:
+        history = self._history
         row = {
             "round": history.round,
             "epoch": history.samples / len(self._experiment.dataset.train),
             "samples": history.samples,
-            "lr": self._plan.last_rate(history.round - 1),
+            "lr": self._plan.last_rate(history.round - 1) if history.round else None,
             **{f"train_{name}": mean for name, mean in history.mean_scores().items()},
             "drift": history.drift,
             "bytes_up": self._clock.bytes_up,
@@ -219,7 +234,7 @@ class Simulation:
             **history.algorithm,
         }
         if self._spec.preflight.privacy:
-            row["epsilon"] = self._spec.preflight.privacy.epsilon[history.round]
+            row["epsilon"] = self._spec.preflight.privacy.epsilon[history.round] if history.round else 0.0
         history.add_row(row)
         if self._log:
             self._log.metrics(row)

@@ -155,7 +155,7 @@ def test_a_pipe_gets_plain_lines_once_each_with_the_placement_first(tmp_path, ca
     assert lines[1:3] == [
         f"  worker {r} on cpu (pid {pids[r]}): clients {2 * r}, {2 * r + 1}" for r in (0, 1)
     ]
-    assert re.findall(r"^round (\d)/8", out, re.M) == list("12345678")
+    assert re.findall(r"^round (\d)/8", out, re.M) == list("012345678")
     assert f"Done: test accuracy {float(rows(tmp_path / 'run')[-1]['test_acc']):.2f}%" in out
     assert not errors and "\r" not in out and "\x1b" not in out
 

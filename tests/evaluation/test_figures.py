@@ -103,4 +103,4 @@ def test_state_counts_as_downloaded_in_the_rounds_that_read_it(tmp_path, hook):
     # One client a round, so that the worker which keeps the log often has none.
     done = run(tmp_path, algo=Late, cohort=1, keep_momentum=True, workers=2)
     model_bytes = 4 * (8 * 3 + 3)
-    assert np.diff(done.metrics.bytes_down, prepend=0).tolist() == [model_bytes, 2 * model_bytes] * 4
+    assert np.diff(done.metrics.bytes_down).tolist() == [model_bytes, 2 * model_bytes] * 4

@@ -78,7 +78,7 @@ def test_what_a_graph_would_leave_out_runs_eagerly(tmp_path, capsys, gpus, chang
     assert reason in capsys.readouterr().out
     assert found.status == "done"
     assert found.info["steps"]["replayed"] == 0
-    assert found.metrics.train_loss.iloc[-1] < found.metrics.train_loss.iloc[0]
+    assert found.metrics.train_loss.iloc[-1] < found.metrics.train_loss.iloc[1]
 
 
 def test_a_wrong_replay_is_noticed_and_leaves_no_trace(tmp_path, capsys, gpus):

@@ -53,6 +53,11 @@ def info(folder):
 
 
 def rows(folder):
+    """Those that follow round 0."""
+    return [row for row in all_rows(folder) if row["round"] != "0"]
+
+
+def all_rows(folder):
     """metrics.csv as text, without the columns that are measured in real seconds."""
     with suppress(FileNotFoundError), Path(folder, "metrics.csv").open() as file:
         timed = ("compute_s", "comm_s", "wall_s")
@@ -67,7 +72,7 @@ def weights(folder):
 
 def assert_same_run(found, expected):
     assert torch.equal(weights(found), weights(expected))
-    assert rows(found) == rows(expected)
+    assert all_rows(found) == all_rows(expected)
     assert Path(found, "rounds.csv").read_text() == Path(expected, "rounds.csv").read_text()
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 from isolation import offline
-from running import rows, write_blobs
+from running import all_rows, rows, write_blobs
 
 from fedsim.errors import BadInput
 from fedsim.runs import trackers
@@ -72,10 +72,11 @@ def test_wandb_gets_the_settings_and_rows_under_one_id(tmp_path):
 def test_tensorboard_has_a_real_runs_metrics(tmp_path):
     write_blobs(tmp_path / "blobs.npz")
     scalars = json.loads(track("tensorboard", tmp_path, READ_TENSORBOARD, SWEEP))
-    logged = rows(tmp_path / "runs/sweep/localsgd_seed=1")
-    assert len(logged) == 3
+    logged = all_rows(tmp_path / "runs/sweep/localsgd_seed=1")
+    assert len(logged) == 4
     for key in ("test_acc", "train_loss", "sim_s"):
-        assert scalars[key] == [[int(row["round"]), pytest.approx(float(row[key]))] for row in logged]
+        expected = [[int(row["round"]), pytest.approx(float(row[key]))] for row in logged if row[key]]
+        assert scalars[key] == expected
 
 
 def test_wandb_keeps_the_runs_of_a_sweep_apart(tmp_path):

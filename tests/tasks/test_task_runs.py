@@ -64,18 +64,18 @@ def test_logged_losses_are_those_of_pytorch(tmp_path, name):
     model.load_state_dict(torch.load(done.path / "model.pt"))
     for split in ("train", "test"):
         x, y = data[f"x_{split}"], data[f"y_{split}"]
-        assert done.metrics[f"{split}_loss"][0] == pytest.approx(case.loss(model(x), x, y).item(), rel=1e-5)
+        assert done.metrics[f"{split}_loss"][1] == pytest.approx(case.loss(model(x), x, y).item(), rel=1e-5)
     if name == "sparse":
         x = data["x_train"]
         large_error = (model(x).decoded - x)[x > 1].abs().mean().item()
-        assert done.metrics.train_large_error[0] == pytest.approx(large_error, rel=1e-5)
+        assert done.metrics.train_large_error[1] == pytest.approx(large_error, rel=1e-5)
 
 
 def test_test_losses_are_neither_weighted_nor_smoothed(tmp_path):
     plain = run(tmp_path, "classification", "plain", rounds=1, lr=1e-12).metrics
     shaped = run(tmp_path, "classification", rounds=1, lr=1e-12, class_weights="3:3:3", label_smoothing=0.1)
-    assert shaped.metrics.test_loss[0] == pytest.approx(plain.test_loss[0])
-    assert shaped.metrics.train_loss[0] > 2.5 * plain.train_loss[0]
+    assert shaped.metrics.test_loss[1] == pytest.approx(plain.test_loss[1])
+    assert shaped.metrics.train_loss[1] > 2.5 * plain.train_loss[1]
 
 
 def test_regression_on_large_targets_matches_least_squares(tmp_path):
@@ -141,7 +141,7 @@ def test_every_stage_runs_other_tasks(tmp_path, stage, name):
         pytest.importorskip("opacus")
     done = run(tmp_path, name, **stage)
     assert done.status == "done"
-    assert done.metrics.test_loss.nunique() == 3
+    assert done.metrics.test_loss[1:].nunique() == 3
 
 
 def test_the_tasks_in_the_docs_do_what_they_say(tmp_path):
