@@ -101,10 +101,17 @@ class Dataset:
     """A regression target in the data's own units is y * target_std + target_mean."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """What is needed to prepare new samples alike, as plain JSON."""
+    trained_sizes: tuple[int, ...] = ()
+    """Where a model that was trained on other data is scored, that data's `class_sizes`."""
 
     @property
     def classes(self) -> int:
         return len(self.class_names)
+
+    @cached_property
+    def class_sizes(self) -> np.ndarray:
+        """How many samples of each class the model is trained on."""
+        return np.array(self.trained_sizes or np.bincount(self.train.groups, minlength=self.classes))
 
     @property
     def identity(self) -> dict[str, str]:

@@ -56,9 +56,27 @@ class Arrays:
     """The columns of the inputs that are still to be standardised. They may have NaN for gaps."""
 
 
+_said: list[set[str]] = []
+"""For each `notes_once` under way, what has been said in it. A sweep's threads all share them."""
+
+
 def note(message: str) -> None:
     """Tell the user of a wait, or of a choice that was made for them."""
-    print(message, file=sys.stderr, flush=True)
+    if not any(message in said for said in _said):
+        print(message, file=sys.stderr, flush=True)
+    for said in _said:
+        said.add(message)
+
+
+@contextmanager
+def notes_once() -> Iterator[None]:
+    """Give each note once, however many runs read the same data."""
+    said: set[str] = set()
+    _said.append(said)
+    try:
+        yield
+    finally:
+        _said[:] = [each for each in _said if each is not said]
 
 
 @contextmanager
