@@ -21,6 +21,7 @@ from fedsim.startup.build import AlgorithmState, Problem, build_model, build_pro
 from fedsim.startup.choice.engine_choice import refuse_early
 from fedsim.startup.choice.verdicts import CachedVerdicts
 from fedsim.startup.memory import Footprint
+from fedsim.startup.noisy_messages import check_noisy_messages
 from fedsim.util import usercode
 
 _LARGE_BASE = 2**30
@@ -40,6 +41,9 @@ def run_preflight(experiment: Experiment, share: Share, local_rank: int = 0) -> 
 
     problem = _problem_to_try(experiment, placement, local_rank)
     state = build_state(experiment, problem.layout, problem.feed)
+    if settings.stages.dp_noise or settings.stages.dp_epsilon:
+        with usercode.user_errors(settings.label):
+            check_noisy_messages(state.server, settings.label)
     if settings.rounds.deadline:
         _check_deadline(settings.rounds.deadline, experiment, problem, state)
     verdicts = CachedVerdicts(experiment, problem)

@@ -29,16 +29,16 @@ def check_stale_messages(order: Asynchronous, server: ServerState, name: str) ->
             f"({', '.join(numbers)}) would still be about the old one; use --order asynchronous or buffered",
         )
     if numbers and order.weighs_messages:
-        mean = _made_up_mean(server.hooks)
+        mean = made_up_mean(server.hooks)
         stale = {entry: value * (1 if entry in numbers else _TRIAL_WEIGHT) for entry, value in mean.items()}
         require(
-            not _step_length(server.hooks, stale) > _step_length(server.hooks, mean) * (1 + _ROUNDING),
+            not step_length(server.hooks, stale) > step_length(server.hooks, mean) * (1 + _ROUNDING),
             f"{name}'s server steps further when the mean message is shorter, so a weight for staleness "
             "would favour stale messages; use --staleness constant",
         )
 
 
-def _made_up_mean(real: Hooks) -> Message:
+def made_up_mean(real: Hooks) -> Message:
     hooks = on_copies(real)
     clients = new_clients(hooks, hooks.server.x)
     clients.local = hooks.dry("send", CLIENTS)
@@ -47,7 +47,7 @@ def _made_up_mean(real: Hooks) -> Message:
         return {entry: rows.mean(0) for entry, rows in hooks.send(clients).items()}
 
 
-def _step_length(real: Hooks, mean: Message) -> float:
+def step_length(real: Hooks, mean: Message) -> float:
     hooks = on_copies(real)
     with hooks.same_draws("update"):
         hooks.update(mean, 1.0)
