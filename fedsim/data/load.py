@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data import scaling, store, subsets
+from fedsim.data import alike, scaling, store, subsets
 from fedsim.data.cache import cached
 from fedsim.data.dataset import PAD, Dataset, digest
+from fedsim.data.pieces import extremes
 from fedsim.data.readers import downloads, sources, synthetic, tff
-from fedsim.data.readers.arrays import number_owners
+from fedsim.data.readers.arrays import Arrays, number_owners
 from fedsim.data.settings import COLUMN_FLAGS, CUSTOM, DATASETS, DataSettings
 from fedsim.errors import BadInput, require
+from fedsim.util import usercode
 
 AUGMENTED = ("cifar10", "cifar100")
 
@@ -24,6 +26,10 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
         scratch.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="data-", dir=scratch)).absolute()
         dataset = _prepared(settings, folder)
+        if not settings.normalize:
+            dataset = replace(dataset, mean=(0.0,) * len(dataset.mean), std=(1.0,) * len(dataset.std))
+        if settings.earlier:
+            dataset = alike.conform(dataset, settings, folder / "renumbered")
     except OSError as error:
         raise BadInput(
             f"cannot write the prepared data to {scratch}: {error.strerror or error}. "
@@ -43,8 +49,6 @@ def prepare(settings: DataSettings, scratch: Path) -> Dataset:
         not augment or min(dataset.input_shape[1:]) > PAD,
         f"--augment shifts images by up to {PAD} pixels, and these are too small for that; use --no-augment",
     )
-    if not settings.normalize:
-        dataset = replace(dataset, mean=(0.0,) * len(dataset.mean), std=(1.0,) * len(dataset.std))
     pixels = {"pixel_mean": list(dataset.mean), "pixel_std": list(dataset.std)} if dataset.images else {}
     classes = {"classes": dataset.class_names} if dataset.class_names else {}
     return replace(dataset, augment=augment, preprocessing=dataset.preprocessing | pixels | classes)
@@ -71,8 +75,10 @@ def _check_used(settings: DataSettings, dataset: Dataset) -> None:
 def _prepared(settings: DataSettings, folder: Path) -> Dataset:
     if settings.dataset not in DATASETS:
         arrays = sources.read(settings)
+        if arrays.task == "classification" and not settings.scores_all:
+            _require_two_classes(arrays, settings)
         dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved")
-        return scaling.standardise(dataset, arrays.numbers, settings.normalize)
+        return scaling.standardise(dataset, arrays.numbers, settings)
     task = "language" if settings.dataset == "shakespeare" else "classification"
     require(
         settings.targets in (None, CUSTOM, task),
@@ -82,6 +88,16 @@ def _prepared(settings: DataSettings, folder: Path) -> Dataset:
     dataset = _built_in(settings, folder)
     dataset = replace(dataset, label_values=tuple(range(dataset.classes)) or None)
     return _carve(dataset, settings, folder / "carved")
+
+
+def _require_two_classes(arrays: Arrays, settings: DataSettings) -> None:
+    assert arrays.train.labels is not None
+    lowest, highest = extremes(arrays.train.labels)
+    source = usercode.describe(settings.dataset) + (f", --label {settings.label}" if settings.label else "")
+    require(
+        lowest < highest,
+        f"{source}: every training sample has the label {arrays.class_names[lowest]}; two classes are needed",
+    )
 
 
 def _built_in(settings: DataSettings, scratch: Path) -> Dataset:

@@ -3,9 +3,9 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedsim.errors import require
 from fedsim.util import usercode
@@ -121,9 +121,29 @@ class DataSettings:
     def may_lack_targets(self) -> bool:
         return self.targets in ("language", CUSTOM)
 
-    def keeps(self, field: str) -> bool:
+    @property
+    def earlier(self) -> Mapping[str, Any]:
+        """How a trained model's data was prepared, where this data is for that model. See `ForTrained`."""
+        return {}
+
+    @property
+    def scores_all(self) -> bool:
+        """Whether nothing is trained, so that a source without a test set is all test set."""
+        return False
+
+    @property
+    def picture_size(self) -> tuple[int, int] | None:
+        """The width and height to which pictures are scaled and cropped, if that is settled."""
+        if self.image_size:
+            return self.image_size, self.image_size
+        if "pixel_mean" in self.earlier:
+            _, height, width = self.earlier["fields"]["x"]["shape"]
+            return width, height
+        return None
+
+    def keeps(self, name: str) -> bool:
         """Whether a field beside the input and the target is read. Built-in tasks have a use for few."""
-        return self.has_own_task or (field == "attention_mask" and bool(self.task or self.tokenizer))
+        return self.has_own_task or (name == "attention_mask" and bool(self.task or self.tokenizer))
 
     def refuse(self, source: str, *names: str) -> None:
         """Refuse any of these flags that is given, because `source` has no use for it."""
@@ -140,6 +160,27 @@ class DataSettings:
     def root(self) -> Path:
         """Where the built-in data sets are kept."""
         return Path(self.data_dir or _absolute(os.environ.get("FEDSIM_DATA") or "~/.cache/fedsim"))
+
+
+@dataclass(frozen=True)
+class ForTrained(DataSettings):
+    """The settings of data for a model that is trained already, and so needs its inputs as it has had them."""
+
+    description: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The preprocessing.json of that model's run."""
+    purpose: Literal["training", "own test", "other test"] = "training"
+
+    @property
+    def earlier(self) -> Mapping[str, Any]:
+        return self.description
+
+    @property
+    def scores_all(self) -> bool:
+        return self.purpose == "other test"
+
+    @property
+    def targets(self) -> str | None:
+        return super().targets or (self.description["task"] if self.scores_all else None)
 
 
 def has_own_clients(values: Mapping[str, Any]) -> bool:

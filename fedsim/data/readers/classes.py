@@ -22,9 +22,9 @@ def number_classes(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.
     train, test = np.split(codes.astype(np.int64), [len(train)])
     trained = np.bincount(train, minlength=len(known)) > 0
     tested = np.bincount(test, minlength=len(known)) > 0
-    require(
-        trained.sum() > 1, f"every training sample has the label {known[train[0]]}; two classes are needed"
-    )
+    if trained.sum() == 1:
+        # That is refused later, unless these samples are only scored.
+        return train, test, known
     require(
         known[:3].tolist() != [-1, 0, 1] or tested[0],
         "only y_train has the label -1, which usually marks samples without a label; drop them, or give "

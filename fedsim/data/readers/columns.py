@@ -30,11 +30,11 @@ class Role(Enum):
 class Column:
     """One field of a set, collected sample by sample."""
 
-    def __init__(self, which: str, role: Role | str, image_size: int | None) -> None:
+    def __init__(self, which: str, role: Role | str, size: tuple[int, int] | None) -> None:
         self.images: ImageSpool | None = None
         self._which = which
         self._role = role
-        self._image_size = image_size
+        self._size = size
         self._numbers: ArraySpool | None = None
         self._others: list[Any] = []
         """Text and Python objects."""
@@ -78,7 +78,7 @@ class Column:
 
     def _snapshot(self, value: Any) -> Any:
         """A copy, because a data set may fill the same buffer for every sample."""
-        size = (self._image_size, self._image_size) if self._image_size else None
+        size = self._size
         if isinstance(value, Image.Image) and self._role is Role.LABELS:
             return pictures.mask_values(value, size)
         if isinstance(value, Image.Image):
@@ -106,7 +106,9 @@ def checksum(value: Any) -> int:
     return zlib.crc32(repr(value).encode() if is_object else value.tobytes())
 
 
-def gather(which: str, role: Role | str, column: Any, image_size: int | None) -> Rows | pd.DataFrame | Column:
+def gather(
+    which: str, role: Role | str, column: Any, size: tuple[int, int] | None
+) -> Rows | pd.DataFrame | Column:
     """A field of all the samples as an array, a DataFrame or a `Column`."""
     if isinstance(column, pd.DataFrame):
         return column
@@ -120,17 +122,16 @@ def gather(which: str, role: Role | str, column: Any, image_size: int | None) ->
         if column.ndim != 1 or not (column.dtype == object or is_text):
             return column
     require(len(column), f"the {which} set is empty")
-    gathered = Column(which, role, image_size)
+    gathered = Column(which, role, size)
     for value in column:
         gathered.append(value)
     return gathered
 
 
-def to_arrays(role: Role | str, train: Any, test: Any) -> list[Any]:
+def to_arrays(role: Role | str, train: Any, test: Any, converter: Converter) -> list[Any]:
     """Convert a gathered column of both sets together, so that they agree. None stays None."""
     if isinstance(train, pd.DataFrame) and isinstance(test, pd.DataFrame):
         test = _same_columns(str(role), train, test)
-    converter = Converter()
     for column in (train, test):
         for image in (column.images or ()) if isinstance(column, Column) else ():
             converter.survey(image)

@@ -49,7 +49,9 @@ def _arrays(source: Path, paths: list[Path], tests: list[Path], settings: DataSe
     train = texts[: len(paths)]
     test = texts[len(paths) :]
     owners = np.arange(len(paths)) if len(paths) > 1 else None
-    if not tests:
+    if not tests and settings.scores_all:
+        test = train
+    elif not tests:
         test = [text[int(TRAIN_SHARE * len(text)) :] for text in train]
         train = [text[: int(TRAIN_SHARE * len(text))] for text in train]
     with naming(source):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def read(folder: Path, settings: DataSettings) -> Arrays:
     root = layouts.scan(folder)
     task = settings.targets
     if task == "segmentation" or (task in (None, CUSTOM) and pairs.has_masks(root)):
-        return _read_pairs(root, settings.image_size)
+        return _read_pairs(root, settings)
     return _read_classes(folder, layouts.read(folder, root), settings)
 
 
@@ -49,18 +50,22 @@ def _read_classes(folder: Path, listing: layouts.Listing, settings: DataSettings
         labels += [name] * len(own)
     if listing.test:
         train, test = np.split(np.arange(len(files)), [sum(map(len, listing.train.values()))])
+    elif settings.scores_all:
+        train = test = np.arange(len(files))
     else:
         require(len(files) >= 2 * len(classes), f"{folder} has too few images to spare some for testing")
         train, test = hold_out(np.unique(labels, return_inverse=True)[1], TEST_FRACTION, None)
         note(f"Note: {folder} has no labelled test folder, so {len(test):,} of its images are the test set.")
-    samples = Samples(_images(files, settings.image_size)[0], np.array(labels))
+    converter = Converter(settings.earlier)
+    samples = Samples(read_images(files, settings.picture_size, converter)[0], np.array(labels))
     with naming(folder):
-        return tidy(samples.take(train), samples.take(test))
+        return replace(tidy(samples.take(train), samples.take(test)), preprocessing=converter.facts)
 
 
-def _read_pairs(root: Folder, side: int | None) -> Arrays:
+def _read_pairs(root: Folder, settings: DataSettings) -> Arrays:
     train, test = pairs.read(root)
-    images, sizes = _images([image for image, _ in train + test], side)
+    converter = Converter(settings.earlier)
+    images, sizes = read_images([image for image, _ in train + test], settings.picture_size, converter)
     masks = ArraySpool()
     for file, size in zip(_progress([mask for _, mask in train + test], "Reading masks"), sizes, strict=True):
         with _opened(file) as mask:
@@ -76,22 +81,19 @@ def _read_pairs(root: Folder, side: int | None) -> Arrays:
             rows = np.arange(len(images))
             both = (samples.take(rows[: len(train)]), samples.take(rows[len(train) :]))
         else:
-            both = split_off_test(samples)
-        return tidy(*both, task="segmentation")
+            both = split_off_test(samples, settings)
+        return replace(tidy(*both, task="segmentation"), preprocessing=converter.facts)
 
 
-def _images(files: list[Path], side: int | None) -> tuple[Lazy, list[Size]]:
+def read_images(files: list[Path], wanted: Size | None, converter: Converter) -> tuple[Lazy, list[Size]]:
     """The images as [sample, channel, height, width], decoded when they are stored; and their own sizes."""
-    converter = Converter()
     sizes = _survey(files, converter)
-    size = (side, side) if side else _common_size(sizes)
+    size = wanted or _common_size(sizes)
 
     def decoded(file: Path) -> np.ndarray:
         with _opened(file) as image:
             image.draft(None, (max(size), max(size)))
-            upright = converter.convert(ImageOps.exif_transpose(image))
-            fitted = upright if upright.size == size else ImageOps.fit(upright, size)
-            return np.atleast_3d(np.asarray(fitted)).transpose(2, 0, 1)
+            return converter.pixels(image, size)
 
     return Lazy(np.arange(len(files)), lambda rows: np.stack([decoded(files[row]) for row in rows])), sizes
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
+from torch.utils.data import DataLoader, Dataset
 
 from fedsim.data.in_memory import InMemory
 from fedsim.data.readers import hub, npz, sets
@@ -37,6 +38,8 @@ def _arrays(returned: Any, settings: DataSettings) -> Arrays:
         return hub.from_splits(returned, settings)
     if isinstance(returned, pd.DataFrame):
         return _from_frames(returned, None, settings)
+    if settings.scores_all and not _is_pair(returned):
+        return sets.read(returned, None, settings)
     train, test = _pair(returned, settings)
     if (
         isinstance(train, pd.DataFrame)
@@ -54,6 +57,16 @@ def _from_frames(train: pd.DataFrame, test: pd.DataFrame | None, settings: DataS
     from fedsim.data.readers import table
 
     return table.from_frames(train, test, settings)
+
+
+def _is_pair(returned: Any) -> bool:
+    """Whether this is a training and a test set, as opposed to one set or its inputs and labels."""
+    if isinstance(returned, Mapping):
+        return True
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        return False
+    kinds = (tuple, Mapping, pd.DataFrame, Dataset, DataLoader)
+    return all(isinstance(part, kinds) or hub.is_dataset(part) for part in returned)
 
 
 def _pair(returned: Any, settings: DataSettings) -> tuple[Any, Any]:

@@ -98,7 +98,7 @@ def _arrays(train: Any, test: Any, settings: DataSettings) -> Arrays:
     text = _text_column(train, rest, settings)
     if text:
         samples = [_text_samples(each, text, labels, client) for each in both]
-        first, second = split_off_test(samples[0]) if test is None else samples
+        first, second = split_off_test(samples[0], settings) if test is None else samples
         arrays = tidy_texts(first, second, settings)
     elif len(rest) > 1 and all(_is_plain(train, name) for name in rest) and not settings.has_own_task:
         from fedsim.data.readers import table

@@ -32,7 +32,7 @@ def read(path: Path, settings: DataSettings) -> Arrays:
 def read_files(source: Path, trains: list[Path], tests: list[Path], settings: DataSettings) -> Arrays:
     both = [_samples(paths) for paths in (trains, tests) if paths]
     with naming(source):
-        train, test = both if tests else split_off_test(both[0])
+        train, test = both if tests else split_off_test(both[0], settings)
         if train.inputs.dtype == object:
             return tidy_texts(train, test, settings)
         return tidy(train, test, settings.targets)

@@ -70,6 +70,8 @@ def match(stored: list[str], source: str, how: str, settings: DataSettings) -> t
         require(len(found) < 2, f"{source} has both {' and '.join(found)}; name the one to use {key}")
         if found:
             names[key] = found[0]
+    if settings.scores_all and "x_train" not in names:
+        return _only_set(names, stored, source, settings)
     required = ("x_train", "x_test") if settings.may_lack_targets else REQUIRED
     missing = [key for key in required if key not in names]
     holds = ", ".join(stored[:8]) or "nothing"
@@ -90,6 +92,19 @@ def match(stored: list[str], source: str, how: str, settings: DataSettings) -> t
     if unused:
         note(f"Note: not read from {source}: {', '.join(unused)}.")
     return sets["train"], sets["test"]
+
+
+def _only_set(names: Names, stored: list[str], source: str, settings: DataSettings) -> tuple[Names, Names]:
+    """A test set alone, which also stands for the training set."""
+    fields = {name.removesuffix("_test"): name for name in stored}
+    fields |= {key.removesuffix("_test"): name for key, name in names.items()}
+    wanted = settings.earlier["fields"].keys()
+    missing = [
+        f"{field}_test" for field in wanted - fields.keys() if field != "y" or not settings.may_lack_targets
+    ]
+    require(not missing, f"{source} lacks {', '.join(missing)} (it holds {', '.join(stored[:8])})")
+    found = {field: name for field, name in fields.items() if field in wanted}
+    return found, found
 
 
 def _arrays(

@@ -1,5 +1,8 @@
 """Turning images of any mode into uint8 pixels, in the same way throughout a data set."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -24,8 +27,10 @@ class Converter:
     16-bit values are scaled. Deciding image by image would make like images differ.
     """
 
-    def __init__(self) -> None:
-        self.grey = True
+    def __init__(self, earlier: Mapping[str, Any]) -> None:
+        """What `earlier`, a run's preprocessing.json, has decided holds for these images too."""
+        self._earlier = earlier
+        self._are_grey = True
         self._contrasts: dict[int, float] = {}
         """For each background, the contrast of the transparent image that shows worst on it."""
         self._has_8_bits = False
@@ -34,7 +39,7 @@ class Converter:
 
     def survey(self, image: Image.Image) -> None:
         require(image.mode != "F", "an image of floats has no fixed range; pass such images as arrays")
-        self.grey = self.grey and _is_grey(image)
+        self._are_grey = self._are_grey and _is_grey(image)
         if _is_deep(image):
             self._survey_range(np.asarray(image))
             return
@@ -44,11 +49,17 @@ class Converter:
 
     def explain(self) -> None:
         """Tell the user what the survey led to."""
-        if self._contrasts:
+        if self._contrasts and "background" not in self._earlier:
             colour = {WHITE: "white", BLACK: "black", GREY: "grey"}[self._background]
             note(f"Note: the transparent parts of the images are filled with {colour}.")
-        if self._stretches:
+        if self._range and "pixel_mean" not in self._earlier:
             note(f"Note: the 16-bit values from {self._lowest} to {self._highest} are scaled to 0 to 255.")
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The decisions that the pixels' shape does not show, for preprocessing.json."""
+        background = {"background": self._background} if self._contrasts else {}
+        return background | ({"deep_range": self._range} if self._range else {})
 
     def convert(self, image: Image.Image) -> Image.Image:
         """The image in mode L if the whole set is grey, else in RGB."""
@@ -57,7 +68,13 @@ class Converter:
         elif _has_alpha(image) and self._contrasts:
             canvas = Image.new("RGBA", image.size, (self._background,) * 3)
             image = Image.alpha_composite(canvas, image.convert("RGBA"))
-        return image.convert("L" if self.grey else "RGB")
+        return image.convert("L" if self._is_grey else "RGB")
+
+    def pixels(self, image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+        """[channel, height, width] the image upright, converted, and scaled and cropped to this size."""
+        upright = self.convert(ImageOps.exif_transpose(image))
+        fitted = upright if upright.size == size else ImageOps.fit(upright, size)
+        return np.atleast_3d(np.asarray(fitted)).transpose(2, 0, 1)
 
     def _survey_range(self, values: np.ndarray) -> None:
         self._lowest = min(self._lowest, int(values.min()))
@@ -77,19 +94,29 @@ class Converter:
             self._contrasts[background] = min(contrast, self._contrasts.get(background, contrast))
 
     @property
+    def _is_grey(self) -> bool:
+        return len(self._earlier["pixel_mean"]) == 1 if "pixel_mean" in self._earlier else self._are_grey
+
+    @property
     def _background(self) -> int:
         """White as in a viewer, unless some image would vanish on it."""
+        if "background" in self._earlier:
+            return self._earlier["background"]
         return max(self._contrasts, key=lambda colour: min(self._contrasts[colour], LEAST_CONTRAST))
 
     @property
-    def _stretches(self) -> bool:
-        """Cameras and scanners often fill only 10 to 14 of the 16 bits, which would leave few grey levels."""
-        return not self._has_8_bits and 0 < self._highest - self._lowest <= DEEPEST // 4
+    def _range(self) -> list[int] | None:
+        """The 16-bit values that become 0 and 255, where a camera or scanner has filled only 10 to 14 bits."""
+        if "pixel_mean" in self._earlier:
+            return self._earlier.get("deep_range")
+        is_narrow = not self._has_8_bits and 0 < self._highest - self._lowest <= DEEPEST // 4
+        return [self._lowest, self._highest] if is_narrow else None
 
     def _to_8_bits(self, values: np.ndarray) -> np.ndarray:
-        if self._stretches:
-            scale = 255 / (self._highest - self._lowest)
-            return np.rint((values - self._lowest) * scale).astype(np.uint8)
+        if self._range:
+            lowest, highest = self._range
+            scale = 255 / (highest - lowest)
+            return np.rint((values.clip(lowest, highest) - lowest) * scale).astype(np.uint8)
         return (values >> 8).astype(np.uint8)
 
 

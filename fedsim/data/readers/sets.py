@@ -13,6 +13,7 @@ from tqdm import tqdm
 from fedsim.data.readers import columns, keys
 from fedsim.data.readers.arrays import Arrays, Samples, note
 from fedsim.data.readers.columns import Column, Role
+from fedsim.data.readers.pictures import Converter
 from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import split_off_test, tidy
 from fedsim.data.settings import COLUMN_FLAGS, DataSettings
@@ -34,13 +35,16 @@ def read(train: Any, test: Any, settings: DataSettings) -> Arrays:
     gathered = [_columns("training", train, settings, must_repeat=settings.augment is None)]
     gathered.append({} if test is None else _columns("test", test, settings, must_repeat=False))
     both: list[dict[Any, Any]] = [{}, {}]
-    for role in gathered[0] | gathered[1]:
-        both[0][role], both[1][role] = columns.to_arrays(role, gathered[0].get(role), gathered[1].get(role))
+    converters = {role: Converter({}) for role in gathered[0] | gathered[1]}
+    converters[Role.INPUTS] = Converter(settings.earlier)
+    for role, converter in converters.items():
+        arrays = columns.to_arrays(role, gathered[0].get(role), gathered[1].get(role), converter)
+        both[0][role], both[1][role] = arrays
     first = _samples(both[0])
-    first, second = split_off_test(first) if test is None else (first, _samples(both[1]))
+    first, second = split_off_test(first, settings) if test is None else (first, _samples(both[1]))
     if first.inputs.dtype == object:
         return tidy_texts(first, second, settings)
-    return tidy(first, second, settings.targets)
+    return replace(tidy(first, second, settings.targets), preprocessing=converters[Role.INPUTS].facts)
 
 
 def _samples(arrays: dict[Any, Any]) -> Samples:
@@ -174,7 +178,7 @@ def _columns(which: str, data: Any, settings: DataSettings, must_repeat: bool) -
     else:
         return _read_samples(which, data, settings, must_repeat)
     columns.check_order(which, list(named.values()))
-    return {role: columns.gather(which, role, each, settings.image_size) for role, each in named.items()}
+    return {role: columns.gather(which, role, each, settings.picture_size) for role, each in named.items()}
 
 
 def _is_columns(data: Any) -> bool:
@@ -212,7 +216,7 @@ def _read_samples(which: str, data: Any, settings: DataSettings, must_repeat: bo
         tqdm(items, f"Reading the {which} set", count, leave=False, disable=None, delay=1)
     ):
         fields = fields_of(item)
-        found = found or {role: Column(which, role, settings.image_size) for role in fields}
+        found = found or {role: Column(which, role, settings.picture_size) for role in fields}
         require(fields.keys() == found.keys(), f"{which} sample {row} has other fields than sample 0")
         for role, value in fields.items():
             found[role].append(value)

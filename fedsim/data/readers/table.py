@@ -1,5 +1,6 @@
 """A table as a data set: which columns are the labels, the clients and the inputs, and which rows test."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from fedsim.data.readers import table_inputs, table_labels
 from fedsim.data.readers.arrays import Arrays, Samples, naming, note
 from fedsim.data.readers.groups import rough_groups
 from fedsim.data.readers.headings import names_people
-from fedsim.data.readers.table_files import Table, from_frame, open_table
-from fedsim.data.readers.table_inputs import FEW, Column, LeftOut, Number, distinct_text
+from fedsim.data.readers.table_files import Table, from_frame, open_table, spelling
+from fedsim.data.readers.table_inputs import FEW, Category, Column, LeftOut, Number, distinct_text
 from fedsim.data.readers.texts import tidy_texts
 from fedsim.data.readers.tidy import test_rows_of, tidy
 from fedsim.data.settings import DataSettings
@@ -44,6 +45,17 @@ def from_frames(train: Any, test: Any | None, settings: DataSettings) -> Arrays:
     return _prepare(tables, settings)
 
 
+def inputs_of(frame: Any, earlier: Mapping[str, Any]) -> np.ndarray:
+    """A pandas frame's rows as a trained model takes them, but for standardising."""
+    # The other columns may hold anything.
+    wanted = {spelling(described["name"]) for described in earlier["columns"]}
+    kept = [spelling(str(name)) in wanted for name in frame.columns]
+    require(any(kept), f"the table lacks the trained model's inputs, such as {earlier['columns'][0]['name']}")
+    table = from_frame(frame.loc[:, kept], "the table")
+    features = _as_earlier(_columns([table], _earlier_inputs(table, earlier, taken=[])), earlier)
+    return _inputs(features, len(table), table.source)[0][:]
+
+
 def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
     """`tables` has the training file and any test file. Rows are counted through both."""
     first = tables[0]
@@ -55,6 +67,8 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         require(roles.count(index) == 1, f"the column {first.header[index]} is named twice; give it one role")
     # Columns without a heading are a saved index, or a spreadsheet's margin.
     others = [index for index, name in enumerate(first.header) if name and index not in roles]
+    if settings.earlier and not text:
+        others = _earlier_inputs(first, settings.earlier, taken=roles)
     columns = _columns(tables, labels if text else labels + others)
 
     targets, task = table_labels.read_targets(columns[: len(labels)], settings.targets)
@@ -63,6 +77,8 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
     if len(tables) > 1:
         train = np.arange(len(first))
         test = np.arange(len(first), count)
+    elif settings.scores_all:
+        train = test = np.arange(count)
     else:
         groups = np.zeros(count, np.int64) if targets is None else targets
         train, test = _hold_out(first, groups, owners, taken=[*labels, *client, *text])
@@ -84,7 +100,11 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
             )
         described: dict[str, Any] = {"text_column": name}
     else:
-        inputs, numbers, described = _inputs(columns[len(labels) :], train, first.source)
+        if settings.earlier:
+            features = _as_earlier(columns[len(labels) :], settings.earlier)
+        else:
+            features = _features(columns[len(labels) :], train, first.source)
+        inputs, numbers, described = _inputs(features, count, first.source)
         with naming(source):
             arrays = tidy(samples(inputs, train), samples(inputs, test), task=task, numbers=numbers)
     return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
@@ -139,10 +159,23 @@ def _columns(tables: list[Table], indices: list[int]) -> list[Column]:
     ]
 
 
-def _inputs(
-    columns: list[Column], train: np.ndarray, source: str
-) -> tuple[Lazy, tuple[int, ...], dict[str, Any]]:
-    """The inputs of all rows, which of them are to be standardised, and how they were made."""
+def _earlier_inputs(table: Table, earlier: Mapping[str, Any], taken: list[int]) -> list[int]:
+    """The columns that a trained model takes, in its order."""
+    require("columns" in earlier, f"{table.source} is a table, and the trained model's data was not")
+    names = [described["name"] for described in earlier["columns"]]
+    missing = [name for name in names if not table.has(name) or table.find(name) in taken]
+    require(
+        not missing, f"{table.source} lacks inputs of the trained model: {', '.join(missing[:_MOST_NAMED])}"
+    )
+    return [table.find(name) for name in names]
+
+
+def _as_earlier(columns: list[Column], earlier: Mapping[str, Any]) -> list[Number | Category]:
+    return list(map(table_inputs.encode_as, columns, earlier["columns"]))
+
+
+def _features(columns: list[Column], train: np.ndarray, source: str) -> list[Number | Category]:
+    """The columns that a model can learn from."""
     encoded = [table_inputs.encode(column, train) for column in columns]
     features = [each for each in encoded if not isinstance(each, LeftOut)]
     unused = [f"{each.name} ({each.reason})" for each in encoded if isinstance(each, LeftOut)]
@@ -153,8 +186,13 @@ def _inputs(
     require(features, f"{source} has no column to learn from{advice}")
     if unused:
         note(f"Note: these columns are not used as inputs: {left_out}.")
+    return features
 
-    count = len(columns[0].values)
+
+def _inputs(
+    features: list[Number | Category], count: int, source: str
+) -> tuple[Lazy, tuple[int, ...], dict[str, Any]]:
+    """The inputs of all `count` rows, which of them are to be standardised, and how they were made."""
     starts = np.cumsum([0, *(each.width for each in features)]).tolist()
     require(
         count * starts[-1] <= MOST_INPUTS,

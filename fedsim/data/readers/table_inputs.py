@@ -1,6 +1,6 @@
 """Turning a table's columns into a model's inputs. Only training rows decide the categories."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fedsim.data.readers.headings import names_dates, names_ids
 from fedsim.data.readers.table_files import Table
 from fedsim.errors import BadInput
-from fedsim.util.numbers import Numbers, is_gap
+from fedsim.util.numbers import Numbers, is_gap, parse
 
 MOST_CATEGORIES = 100
 FEW = 20
@@ -141,6 +141,24 @@ def encode(column: Column, train: np.ndarray) -> Number | Category | LeftOut:
     return Number(name, values, marks_gaps=bool(is_missing.any()))
 
 
+def encode_as(column: Column, described: Mapping[str, Any]) -> Number | Category:
+    """In the way that `describe` has recorded for an earlier table."""
+    if "levels" not in described:
+        column.refuse(column.is_text, "the model takes a number here, or nothing")
+        column.require_finite()
+        return Number(column.name, column.values, described["marks_gaps"])
+    levels = described["levels"]
+    known, codes = _levels(column)
+    places = pc.index_in(known, pa.array(levels)).fill_null(-1).to_numpy()[codes]
+    # pandas reads 007 as 7, and may write 1 as 1.0.
+    values = parse(pa.chunked_array([levels]), ".").values
+    for place, value in enumerate(values):
+        places[(places < 0) & (column.values == value)] = place
+    if np.isnan(values).all() and not column.is_text.any():
+        column.refuse(~np.isnan(column.values), f"the model takes words here, such as {levels[-1]!r}")
+    return Category(column.name, places, levels)
+
+
 def distinct_text(cells: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """The different cells in sorted order, and each cell's place among them."""
     known = pc.unique(cells).sort()
@@ -154,12 +172,16 @@ def distinct_words(spellings: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return distinct_text(pa.chunked_array([words]))
 
 
-def _from_text(column: Column, train: np.ndarray, is_named_id: bool) -> Category | LeftOut:
-    name = column.name
+def _levels(column: Column) -> tuple[pa.Array, np.ndarray]:
     spellings, codes = distinct_text(column.text())
     # "none" and "NA" may be answers, but all such marks make one level, as in a column of numbers.
     known, merged = distinct_words(pc.if_else(is_gap(spellings), "", spellings))
-    codes = merged[codes]
+    return known, merged[codes]
+
+
+def _from_text(column: Column, train: np.ndarray, is_named_id: bool) -> Category | LeftOut:
+    name = column.name
+    known, codes = _levels(column)
     is_filled = ~is_gap(known)
     if pc.match_substring_regex(known, _DATE).to_numpy(zero_copy_only=False)[is_filled].mean() >= MOSTLY:
         return LeftOut(name, "dates")

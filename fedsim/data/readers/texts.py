@@ -25,15 +25,16 @@ def tidy_texts(train: Samples, test: Samples, settings: DataSettings) -> Arrays:
     """As `tidy`, for samples whose inputs are strings. Without labels, each token's target is the next."""
     texts = [_strings("training", train), _strings("test", test)]
     task = settings.targets
+    settings = replace(settings, context=settings.context or settings.earlier.get("context"))
     if train.labels is not None and task in (None, "language") and _are_windows(texts[0], train):
         return _windows(train, test, texts, settings)
     if train.labels is None or task == "language":
         require(task in (None, "language", CUSTOM), f"--task {task} needs labels; give --label")
         return _running(train, test, texts, settings)
     require(task != "segmentation", "--task segmentation needs images, and this is text")
-    tokenizer = tokenizers.build(settings.tokenizer or "words", texts[0], texts[1], pads=True)
+    tokenizer = tokenizers.build(settings, texts[0], texts[1], pads=True)
     limit = settings.context or LONGEST_CONTEXT
-    encoded = [_encode(tokenizer, each, limit) for each in texts]
+    encoded = [encode(tokenizer, each, limit) for each in texts]
     context = settings.context or min(limit, max(1, *(int(lengths.max()) for _, lengths in encoded)))
     too_long = sum(int((lengths > context).sum()) for _, lengths in encoded)
     if too_long:
@@ -59,7 +60,7 @@ def _strings(which: str, samples: Samples) -> list[str]:
     return texts
 
 
-def _encode(tokenizer: Tokenizer, texts: list[str], context: int) -> tuple[np.ndarray, np.ndarray]:
+def encode(tokenizer: Tokenizer, texts: list[str], context: int) -> tuple[np.ndarray, np.ndarray]:
     """The ids, padded on the right, and how many tokens each whole text has."""
     ids: np.ndarray = np.full((len(texts), context), tokenizer.pad_id, id_type(tokenizer.vocabulary))
     lengths = np.empty(len(texts), np.int64)
@@ -70,17 +71,19 @@ def _encode(tokenizer: Tokenizer, texts: list[str], context: int) -> tuple[np.nd
     return ids, lengths
 
 
-def _with_tokens(samples: Samples, ids: np.ndarray, lengths: np.ndarray) -> Samples:
+def attention_mask(lengths: np.ndarray, context: int) -> np.ndarray:
     # An empty text keeps one place, because attention over nothing divides by zero.
-    mask = Lazy(
-        np.maximum(lengths, 1), lambda piece: (np.arange(ids.shape[1]) < piece[:, None]).astype(np.int8)
-    )
+    return (np.arange(context) < np.maximum(lengths, 1)[:, None]).astype(np.int8)
+
+
+def _with_tokens(samples: Samples, ids: np.ndarray, lengths: np.ndarray) -> Samples:
+    mask = Lazy(lengths, lambda piece: attention_mask(piece, ids.shape[1]))
     return replace(samples, inputs=ids, extras=samples.extras | {"attention_mask": mask})
 
 
 def _running(train: Samples, test: Samples, texts: list[list[str]], settings: DataSettings) -> Arrays:
     """Each client's documents are joined, so that short ones need no padding and no block has two owners."""
-    tokenizer = tokenizers.build(settings.tokenizer or "characters", texts[0], texts[1], pads=False)
+    tokenizer = tokenizers.build(settings, texts[0], texts[1], pads=False)
     both = []
     for clients, documents in zip(_clients(train, test), texts, strict=True):
         owners = np.zeros(len(documents), np.int64) if clients is None else clients
@@ -117,15 +120,15 @@ def _windows(train: Samples, test: Samples, texts: list[list[str]], settings: Da
         "".join(np.asarray(each.labels[:]).tolist()) for each in (train, test) if each.labels is not None
     ]
     require(list(map(len, nexts)) == list(map(len, texts)), "each text needs one character as its label")
-    tokenizer = tokenizers.Characters([*texts[0], *texts[1], *nexts], pads=False)
+    tokenizer = tokenizers.build(settings, [*texts[0], *nexts], texts[1], pads=False)
 
     def windows(documents: list[str], following: str, owners: np.ndarray | None) -> Samples:
         inputs = Lazy(
-            np.array(documents, object), lambda piece: tokenizer.encode("".join(piece)).reshape(-1, width)
+            np.array(documents, object), lambda piece: tokenizer.running(["".join(piece)]).reshape(-1, width)
         )
         before = ((0, 0), (width - 1, 0))
         targets = Lazy(
-            tokenizer.encode(following), lambda ids: np.pad(ids[:, None], before, constant_values=IGNORED)
+            tokenizer.running([following]), lambda ids: np.pad(ids[:, None], before, constant_values=IGNORED)
         )
         return Samples(
             inputs, targets, owners, groups=np.arange(len(documents)) * blocks.PARTS // len(documents)

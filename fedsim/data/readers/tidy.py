@@ -10,6 +10,7 @@ from fedsim.data.readers import targets
 from fedsim.data.readers.arrays import Arrays, Samples, as_type, finite, flat_ids, note, number_owners
 from fedsim.data.readers.groups import rough_groups
 from fedsim.data.readers.inputs import tidy_inputs
+from fedsim.data.settings import DataSettings
 from fedsim.errors import require
 
 
@@ -42,9 +43,11 @@ def tidy(
     return replace(targets.prepare(train, test, task), numbers=numbers)
 
 
-def split_off_test(samples: Samples) -> tuple[Samples, Samples]:
+def split_off_test(samples: Samples, settings: DataSettings) -> tuple[Samples, Samples]:
     """A training and a test set, for a source that has no test set."""
     _check_lengths("train", samples)
+    if settings.scores_all:
+        return samples, samples
     labels = np.zeros(len(samples.inputs), np.int64) if samples.labels is None else samples.labels
     train, test = test_rows_of(labels, samples.owners)
     return samples.take(train), samples.take(test)

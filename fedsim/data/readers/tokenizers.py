@@ -3,16 +3,17 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from fedsim.data.settings import HUB
-from fedsim.errors import BadInput
+from fedsim.data.settings import HUB, DataSettings
+from fedsim.errors import BadInput, require
 from fedsim.util.extras import require_extra
 
 MOST_WORDS = 20_000
+_PAD = "<pad>"
 _WORD = re.compile(r"\w+(?:'\w+)?|\S|\n")
 _PIECE = 1 << 18
 """Characters that are tokenised at once."""
@@ -34,11 +35,28 @@ class Tokenizer(Protocol):
         """A text's tokens, if there are more than `context`."""
 
 
-def build(spec: str, train: Sequence[str], test: Sequence[str], pads: bool) -> Tokenizer:
-    """With `pads`, the padding of short texts has an id of its own."""
+def build(settings: DataSettings, train: Sequence[str], test: Sequence[str], pads: bool) -> Tokenizer:
+    """With `pads`, which labelled texts need, the padding of short texts has an id of its own."""
+    earlier = settings.earlier.get("tokenizer")
+    if earlier:
+        require(
+            settings.tokenizer in (None, earlier),
+            f"the trained model's tokenizer is {earlier}, so {settings.tokenizer} would not suit it",
+        )
+        return restore(settings.earlier)
+    spec = settings.tokenizer or ("words" if pads else "characters")
     if spec.startswith(HUB):
         return Pretrained(spec)
-    return Words(train) if spec == "words" else Characters([*train, *test], pads)
+    require(not settings.earlier, "this is text, and the trained model's data was not; give its --tokenizer")
+    return Words.of(train) if spec == "words" else Characters.of([*train, *test], pads)
+
+
+def restore(facts: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer that gave these `facts`."""
+    spec = facts["tokenizer"]
+    if spec.startswith(HUB):
+        return Pretrained(spec)
+    return Words(facts["tokens"]) if spec == "words" else Characters(facts["tokens"])
 
 
 class _Counted:
@@ -66,15 +84,23 @@ class _Counted:
 class Characters(_Counted):
     """Every character of the data, in sorted order."""
 
-    def __init__(self, texts: Sequence[str], pads: bool) -> None:
+    def __init__(self, tokens: list[str]) -> None:
+        self._first = 1 if tokens[0] == _PAD else 0
+        self._codes = np.array([ord(character) for character in tokens[self._first :]], np.uint32)
+        super().__init__("characters", tokens)
+
+    @classmethod
+    def of(cls, texts: Sequence[str], pads: bool) -> Self:
         characters = sorted({"\n"}.union(*texts))
-        self._codes = np.array([ord(character) for character in characters], np.uint32)
-        self._first = 1 if pads else 0
-        super().__init__("characters", ["<pad>", *characters] if pads else characters)
+        return cls([_PAD, *characters] if pads else characters)
 
     def encode(self, text: str) -> np.ndarray:
         codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-        return (self._first + np.searchsorted(self._codes, codes)).astype(id_type(self.vocabulary))
+        places = np.searchsorted(self._codes, codes)
+        is_new = self._codes.take(places, mode="clip") != codes
+        if is_new.any():
+            raise BadInput(f"the model has no token for the character {text[is_new.argmax()]!r}; replace it")
+        return (self._first + places).astype(id_type(self.vocabulary))
 
 
 class Words(_Counted):
@@ -82,14 +108,17 @@ class Words(_Counted):
 
     _UNKNOWN = 1
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, tokens: list[str]) -> None:
+        self._ids = {token: place for place, token in enumerate(tokens)}
+        super().__init__("words", tokens)
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
         counts: Counter[str] = Counter()
         for text in texts:
             for piece in _pieces(text):
                 counts.update(_words(piece))
-        tokens = ["<pad>", "<unknown>", *(word for word, _ in counts.most_common(MOST_WORDS))]
-        self._ids = {token: place for place, token in enumerate(tokens)}
-        super().__init__("words", tokens)
+        return cls([_PAD, "<unknown>", *(word for word, _ in counts.most_common(MOST_WORDS))])
 
     def encode(self, text: str) -> np.ndarray:
         ids = [self._ids.get(word, self._UNKNOWN) for word in _words(text)]
