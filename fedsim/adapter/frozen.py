@@ -25,6 +25,11 @@ def mark_as_base(tensors: Iterable[Tensor]) -> None:
         setattr(tensor, _IS_BASE, True)
 
 
+def unmark_as_base(values: Iterable[object]) -> None:
+    for value in filter(is_base, values):
+        delattr(value, _IS_BASE)
+
+
 def is_base(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, _IS_BASE) and not value.requires_grad
 

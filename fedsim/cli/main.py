@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "simulate one algorithm",
     "compare": "tables, plots and a report from finished or running runs",
     "sweep": "run every combination of some flags' values",
+    "eval": "score a run's model on its own or other data",
     "partition": "show how a split deals the data out, without training",
     "list": "the algorithms, models, data sets, partitions and configs",
     "check": "test an algorithm against the contract that the built-in ones pass",

@@ -25,6 +25,9 @@ def conform(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
         dataset = _with_vocabulary(dataset, earlier)
     if dataset.task == earlier["task"] and dataset.task in ("classification", "segmentation"):
         dataset = _with_classes(dataset, earlier, settings.scores_all, folder)
+    if dataset.task == "multilabel" and set(dataset.class_names) == set(earlier.get("classes", ())):
+        order = ",".join(earlier["classes"])
+        require(dataset.class_names == earlier["classes"], f"give the labels in the model's order: {order}")
     require(
         not settings.scores_all or (dataset.task, dataset.outputs) == (earlier["task"], earlier["outputs"]),
         f"the model is for {earlier['task']} with {earlier['outputs']:,} outputs, and this data for "

@@ -164,7 +164,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class ForTrained(DataSettings):
-    """The settings of data for a model that is trained already, and so needs its inputs as it has had them."""
+    """The settings of data for a model that is trained already, and needs inputs like those it had."""
 
     description: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The preprocessing.json of that model's run."""
@@ -181,6 +181,9 @@ class ForTrained(DataSettings):
     @property
     def targets(self) -> str | None:
         return super().targets or (self.description["task"] if self.scores_all else None)
+
+    def keeps(self, name: str) -> bool:
+        return super().keeps(name) or name in self.description["fields"]
 
 
 def has_own_clients(values: Mapping[str, Any]) -> bool:

@@ -91,7 +91,7 @@ class Evaluator:
         return _columns("swa", {self._task.goal: found.get(self._task.goal)})
 
     def _score_global(self, model: Rows, split: Split, last: bool) -> Scored:
-        batches = self._cut(_mixed(split))[self._group.rank :: self._group.size]
+        batches = self._cut(mixed_order(split))[self._group.rank :: self._group.size]
         table = SampleTable(self._task, sum(map(len, batches)))
         self._score(self._passes(last), cloned(model), split, batches, table, classifies=False)
         return self._gathered(table, split)
@@ -156,7 +156,7 @@ class Evaluator:
     def _samples_by_client(self, split: Split, worker_of: np.ndarray) -> dict[int, np.ndarray]:
         """For this worker's clients."""
         owners = self._per_client.owners(split)
-        order = _mixed(split)
+        order = mixed_order(split)
         order = order[owners[order].argsort(kind="stable")]
         clients, starts = np.unique(owners[order], return_index=True)
         return {
@@ -170,7 +170,7 @@ class Evaluator:
         return np.array_split(samples, -(-len(samples) // self._batch_size))
 
 
-def _mixed(split: Split) -> np.ndarray:
+def mixed_order(split: Split) -> np.ndarray:
     """A fixed, shuffled order. A model that uses batch statistics would fail on a set sorted by class."""
     return stream(0, "evaluation").permutation(len(split))
 

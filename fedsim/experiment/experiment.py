@@ -9,6 +9,7 @@ from fedsim.data import partition
 from fedsim.data.dataset import Dataset
 from fedsim.data.load import prepare
 from fedsim.errors import require
+from fedsim.experiment.earlier import data_settings
 from fedsim.experiment.plan import Plan
 from fedsim.orders import Asynchronous, order_of
 from fedsim.settings import suited
@@ -44,7 +45,7 @@ class Experiment:
 
 def build_experiment(settings: RunSettings, scratch: Path) -> Experiment:
     """Load and split the data, and settle what depends on it."""
-    dataset = prepare(settings.data.for_model(settings.model.model), scratch)
+    dataset = prepare(data_settings(settings), scratch)
     settings = suited.for_data(settings, dataset)
     rounds = settings.rounds
     parts = partition.split(

@@ -31,6 +31,8 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
         f"  {_optimizer(experiment)}",
         f"  {_schedule(experiment)}",
     ]
+    if "init" in values:
+        lines.append(f"  starting from the weights of {values['init']}")
     if started.round:
         lines.append(f"  going on after round {started.round:,}")
     return lines

@@ -9,6 +9,7 @@ from typing import Any
 from fedsim.data.dataset import is_same_data
 from fedsim.data.settings import DATASETS
 from fedsim.errors import BadInput, require
+from fedsim.experiment.earlier import describe
 from fedsim.experiment.experiment import Experiment
 from fedsim.process.spec import Preflight
 from fedsim.runs import checkpoint
@@ -47,7 +48,7 @@ class Request:
             else:
                 _record_start(folder, experiment, preflight)
             folder.write_clients(experiment.class_counts, experiment.dataset.group_names)
-            folder.write_preprocessing(experiment.dataset.preprocessing)
+            folder.write_preprocessing(describe(experiment.dataset, settings.model.model))
         except BaseException as error:
             folder.release()
             if isinstance(error, OSError):
@@ -77,6 +78,7 @@ class Request:
             current = now.get(key, _NOT_THE_USERS)
             if current == versions[-1]:
                 continue
+            require(key != "init", f"--init does not hold the weights that {folder.path} began with")
             require(
                 self.allow_changed_code,
                 f"the code of {flag(key)} {self.settings.flat()[key]} has changed since {folder.path} "
@@ -123,6 +125,9 @@ def _check_same_maths(settings: RunSettings, stored: Values, given: Values, fold
     if now["dataset"] not in DATASETS and stored.get("dataset") not in DATASETS:
         # A user's data may have moved. Its fingerprint tells whether it is the same.
         changed.discard("dataset")
+    if "init" in now and "init" in stored:
+        # So may the first weights, which have a digest.
+        changed.discard("init")
     if changed - _LENGTH:
         # Another algorithm brings other flags along, and the message should name what the user changed.
         key = min(changed - _LENGTH, key=lambda key: (key != "algo", key not in given, key))

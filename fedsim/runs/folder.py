@@ -186,6 +186,13 @@ class RunFolder:
     def write_preprocessing(self, facts: Row) -> None:
         self._write("preprocessing.json", json.dumps(facts, indent=1) + "\n")
 
+    def read_preprocessing(self) -> dict[str, Any]:
+        """Empty for a run of format 1."""
+        if not self._exists("preprocessing.json"):
+            return {}
+        with self._reading("preprocessing.json") as content:
+            return json.loads(content)
+
     def read_clients(self) -> tuple[np.ndarray, list[str]]:
         """What `write_clients` was given."""
         with self._reading("clients.csv") as content:

@@ -77,6 +77,9 @@ class Run:
             return format1.corrected(metrics, self.path, self.config)
         return metrics
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def __repr__(self) -> str:
         facts = [repr(str(self.path)), str(self.config.get("algo")), self.status]
         last = {name: values[-1] for name, values in self.columns().items() if len(values)}

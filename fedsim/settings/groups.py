@@ -1,5 +1,6 @@
 """The settings of training, placement and output. Each field is a flag, and the text under it is its help."""
 
+import os
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -177,6 +178,9 @@ class ModelSettings:
     model: str = "cnn"
     """A name from `fedsim list`, hf:NAME, timm:NAME or file.py:function. For data other than images, the
     default is mlp, gpt, lstm or unet, as suits it."""
+    init: str | None = None
+    """Start from the weights of a run, or of a .pt or .safetensors file. A run also lends its preprocessing,
+    and its --model and --dataset unless you give others."""
     eval_every: int | None = None
     """Rounds between evaluations (default: about an epoch's, or a tenth of a shorter run). Round 0 and the
     last round are always evaluated."""
@@ -188,6 +192,8 @@ class ModelSettings:
     """The constant rate of --finetune (default: a tenth of --lr)."""
 
     def __post_init__(self) -> None:
+        if self.init is not None:
+            object.__setattr__(self, "init", os.path.abspath(os.path.expanduser(self.init)))
         positive(self, "eval_every", "finetune_lr")
         at_least(self, 0, "swa_start", "finetune")
         at_most(self, _MAX_EPOCHS, "swa_start")

@@ -15,7 +15,7 @@ from fedsim.models.settings import PretrainedSettings, SizeSettings
 from fedsim.network.settings import NetworkSettings
 from fedsim.orders import order_of
 from fedsim.orders.named import NAMED, with_order
-from fedsim.settings import algorithms, tasks
+from fedsim.settings import algorithms, init, tasks
 from fedsim.settings.combinations import check_combination
 from fedsim.settings.groups import (
     EngineSettings,
@@ -118,13 +118,16 @@ class RunSettings:
         return usercode.describe(self.algo).rpartition(":")[2].lower()
 
     def with_code(self) -> "RunSettings":
-        """These settings, bound to the user's code as it is now."""
+        """These settings, bound to the user's code and the weights of --init as they are now."""
         algo = self.algo if usercode.is_reference(self.algo) else algorithms.find(self.algo)[1]
         specs = {"algo": algo, "model": self.model.model, "dataset": self.data.dataset}
         specs["aggregate"] = self.stages.aggregate
         if self.data.task is not None:
             specs["task"] = self.data.task
-        return replace(self, code=read_code(specs))
+        code = read_code(specs)
+        if self.model.init:
+            code.digests["init"] = init.digest(self.model.init)
+        return replace(self, code=code)
 
     def flat(self) -> Values:
         """What `config.toml` holds. The folder is left out, so that the file can start another run."""
@@ -163,8 +166,9 @@ class RunSettings:
 def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> RunSettings:
     """Check and combine the sources of a run's settings.
 
-    From the weakest, they are: the defaults, the algorithm's defaults, the config that `given` names, and
-    `given`. For a run that goes on, its `stored` config takes the place of the algorithm's defaults.
+    From the weakest, they are: the defaults, the algorithm's defaults, what the run of --init lends,
+    the config that `given` names, and `given`.
+    For a run that goes on, its `stored` config takes the place of the algorithm's defaults.
     """
     layers = _read_layers(given)
     if stored:
@@ -175,6 +179,8 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
     algorithm = with_order(algorithm, order)
     _check_own_flags(algorithm)
     task = None
+    if not stored:
+        layers.insert(0, _from_earlier_run(merge(layers), algorithm))
     if "task" not in types_of(algorithm):
         task = tasks.settle(layers, taken={*_RESERVED, *TYPES, *types_of(algorithm)})
     chosen = settle_rivals(merge(_checked(layer, algorithm, label, task) for layer in layers))
@@ -223,6 +229,12 @@ def _read_layers(given: Mapping[str, Any]) -> list[Values]:
             "and `fedsim sweep` takes lists",
         )
     return [config, flags]
+
+
+def _from_earlier_run(given: Values, algorithm: type[Algorithm]) -> Values:
+    earlier = ModelSettings(init=convert("init", str, given.get("init"))).init
+    chosen = {key: value for key, value in given.items() if value is not None}
+    return _without(init.inherited(earlier, chosen), types_of(algorithm)) if earlier else {}
 
 
 def _take_algorithm(layers: list[Values]) -> Any:

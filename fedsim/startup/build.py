@@ -25,11 +25,11 @@ from fedsim.exchange.gossip import first_server
 from fedsim.exchange.message import MessageLayout
 from fedsim.exchange.uplink import Uplink
 from fedsim.experiment.experiment import Experiment
-from fedsim.models import catalog
+from fedsim.models import catalog, weights
 from fedsim.models.samples import Samples
 from fedsim.needs import Needs
 from fedsim.orders import Asynchronous, Streaming, order_of
-from fedsim.settings import tasks
+from fedsim.settings import init, tasks
 from fedsim.startup.feeds import training_feed
 from fedsim.startup.made_up import MadeUp
 from fedsim.startup.stale_messages import check_stale_messages
@@ -55,6 +55,8 @@ class Problem:
     """The training set."""
     is_users_model: bool
     """Or a library's. Such a model is studied and checked before it is trusted."""
+    fresh_layers: tuple[str, ...] = ()
+    """Those that --init has no weights for, since it had another number of outputs."""
 
     @property
     def task(self) -> Task:
@@ -102,6 +104,7 @@ def build_problem(experiment: Experiment, device: torch.device, module: nn.Modul
     task = build_task(experiment, device)
     with usercode.user_errors("cannot use the model"):
         frozen.move(module, device, dtype)
+        fresh_layers = _load_first_weights(experiment, module)
         forward = Forward(module, task)
         # Built-in models are known to give a classifier's logits.
         if not is_users and dataset.task != "classification":
@@ -121,7 +124,18 @@ def build_problem(experiment: Experiment, device: torch.device, module: nn.Modul
         is_personal = personal_in(module, settings.algorithm)
         if is_personal(head(module)):
             require_head_runs_last(forward, feed.spread(3))
-    return Problem(layout, feed, is_users)
+    return Problem(layout, feed, is_users, fresh_layers)
+
+
+def _load_first_weights(experiment: Experiment, module: nn.Module) -> tuple[str, ...]:
+    """Those of --init. Returns the layers that keep their random ones."""
+    if not experiment.settings.model.init:
+        return ()
+    file = init.weights_file(experiment.settings.model.init)
+    dataset = experiment.dataset
+    # With another vocabulary, every token would mean something else.
+    outputs = None if dataset.task == "language" else dataset.outputs
+    return tuple(weights.load(module, weights.read(file), file, outputs))
 
 
 def _study(forward: Forward, feed: Feed, experiment: Experiment) -> Layout:
@@ -201,6 +215,10 @@ def build_state(experiment: Experiment, layout: Layout, feed: Feed | None = None
 
 
 def _redrawn(experiment: Experiment, layout: Layout, number: int) -> Tensor:
+    require(
+        not experiment.settings.model.init,
+        "this algorithm starts from several models, and --init gives one; no client would choose the others",
+    )
     seed = derive(experiment.settings.rounds.seed, "another model", number) % 2**32
     with reseeded(seed):
         drawn = build_model(experiment, seed).state_dict()

@@ -79,6 +79,8 @@ def assemble(
         "put back the file that they come from, or seed the generator that draws them",
     )
 
+    if problem.fresh_layers and not earlier:
+        note(f"--init has another number of outputs, so {', '.join(problem.fresh_layers)} starts afresh")
     algorithm: type = type(server.hooks.algorithm)
     for name in sorted(helpers_of(algorithm)):
         note(f"{server.hooks.name} calls `{name}` itself, so that is a helper, and not the hook of that name")
@@ -137,6 +139,8 @@ def assemble(
     identity = {"constants": constants} | choice.identity(group.size)
     found = choice.facts | scoring_of(problem.task).as_info()
     found |= {"weights": weights, "streamed": isinstance(problem.feed, StreamedFeed)}
+    # For those who use the model later.
+    found |= {"constants": constants, "classifies": "classify" in server.hooks.defined}
     return Assembled(federation, evaluator, engine, identity, found)
 
 

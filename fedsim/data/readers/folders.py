@@ -42,7 +42,10 @@ def _read_classes(folder: Path, listing: layouts.Listing, settings: DataSettings
         "load the images and their targets in a function",
     )
     classes = list(listing.train)
-    require(len(classes) > 1, f"{folder} has only one class, {classes[0]}; {layouts.EXPECTED}")
+    require(
+        len(classes) > 1 or settings.scores_all,
+        f"{folder} has only one class, {classes[0]}; {layouts.EXPECTED}",
+    )
     files = []
     labels = []
     for name, own in (*listing.train.items(), *listing.test.items()):

@@ -106,7 +106,7 @@ class Converter:
 
     @property
     def _range(self) -> list[int] | None:
-        """The 16-bit values that become 0 and 255, where a camera or scanner has filled only 10 to 14 bits."""
+        """The 16-bit values that become 0 and 255, where a camera has filled only 10 to 14 bits."""
         if "pixel_mean" in self._earlier:
             return self._earlier.get("deep_range")
         is_narrow = not self._has_8_bits and 0 < self._highest - self._lowest <= DEEPEST // 4

@@ -58,6 +58,7 @@ def for_checks(experiment: Experiment, problem: Problem) -> list[Any]:
         [dataset.fingerprint, len(dataset.train), dataset.input_shape, dataset.mean, dataset.std],
         [dataset.classes, dataset.label_values, dataset.images],
         [experiment.settings.rounds.seed, [slot.names for slots in layout.slots.values() for slot in slots]],
+        experiment.settings.code.digests.get("init"),
         _users_model(problem) if problem.is_users_model else None,
     ]
 
