@@ -77,7 +77,7 @@ def _prepared(settings: DataSettings, folder: Path) -> Dataset:
         arrays = sources.read(settings)
         if arrays.task == "classification" and not settings.scores_all:
             _require_two_classes(arrays, settings)
-        dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved")
+        dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved", arrays.people)
         return scaling.standardise(dataset, arrays.numbers, settings)
     task = "language" if settings.dataset == "shakespeare" else "classification"
     require(
@@ -115,7 +115,9 @@ def _built_in(settings: DataSettings, scratch: Path) -> Dataset:
     return cached(entry, root, scratch, lambda: downloads.read(name, settings.root, scratch))
 
 
-def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
+def _carve(
+    dataset: Dataset, settings: DataSettings, folder: Path, people: np.ndarray | None = None
+) -> Dataset:
     """Apply the limits on samples, then hold out the validation split."""
     whole = {"train": dataset.train, "test": dataset.test}
     rows = {name: np.arange(len(split)) for name, split in whole.items()}
@@ -126,7 +128,10 @@ def _carve(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
         train = dataset.train
         kept = rows["train"]
         ids = None if train.owners is None else train.owners[kept]
-        stay, held = subsets.hold_out(train.groups[kept], settings.val_fraction, ids)
+        if people is None:
+            stay, held = subsets.hold_out(train.groups[kept], settings.val_fraction, ids)
+        else:
+            stay, held = subsets.hold_out_people(train.groups[kept], settings.val_fraction, ids, people[kept])
         whole["val"] = train
         rows["train"] = kept[stay]
         rows["val"] = kept[held]

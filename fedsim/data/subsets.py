@@ -31,6 +31,16 @@ def hold_out(labels: np.ndarray, fraction: float, owners: np.ndarray | None) -> 
     return np.setdiff1d(order, held), held
 
 
+def hold_out_people(
+    labels: np.ndarray, fraction: float, owners: np.ndarray | None, people: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `hold_out`, but a fraction of the people is held out, with all their rows."""
+    _, first_rows, person = np.unique(people, return_index=True, return_inverse=True)
+    clients = None if owners is None else owners[first_rows]
+    is_held = np.isin(person, hold_out(labels[first_rows], fraction, clients)[1])
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
 def test_rows(groups: np.ndarray, owners: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The rows that stay, and a fifth of each client's rows to test on. Every client keeps a sample."""
     owners = np.zeros(len(groups), np.int64) if owners is None else owners

@@ -165,6 +165,16 @@ def test_no_patient_is_both_trained_and_tested_on(load, client):
     assert not client or np.bincount(dataset.test.owners).tolist() == [4, 12, 8]
 
 
+@pytest.mark.parametrize("client", [None, "site"])
+@pytest.mark.parametrize("has_test_file", [False, True])
+def test_no_patient_is_both_trained_and_validated_on(load, client, has_test_file):
+    people = np.arange(ROWS) // 4
+    frame = patients().assign(age=people, patient_id=people)
+    dataset = load(frame, test=frame[:8] if has_test_file else None, client_column=client, val_fraction=0.25)
+    train, val = (set(split.fields()["x"][:, 0]) for split in (dataset.train, dataset.val))
+    assert train.isdisjoint(val) and len(val) == round(0.25 * len(train | val))
+
+
 def test_whole_dollars_need_no_other_sign_of_the_decimal_mark(load):
     frame = patients().drop(columns="cost").assign(price=100_000 + 997 * np.arange(ROWS))
     dollars = frame.assign(price=frame.price.map("${:,}".format))

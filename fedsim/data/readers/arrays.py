@@ -54,6 +54,8 @@ class Arrays:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     numbers: tuple[int, ...] = ()
     """The columns of the inputs that are still to be standardised. They may have NaN for gaps."""
+    people: np.ndarray | None = None
+    """Whom each training sample is about, where several are about one person."""
 
 
 _said: list[set[str]] = []

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,14 @@ MOST_INPUTS = 10**9
 """Rows times inputs, with an input for each level of a category."""
 
 _MOST_NAMED = 8
+
+
+class _People(NamedTuple):
+    """Whom a table's rows are about. A model could recognise a patient whom it was trained on."""
+
+    heading: str
+    of_row: np.ndarray
+    """A number from 0 for each row's person."""
 
 
 def read(path: Path, settings: DataSettings) -> Arrays:
@@ -73,6 +81,7 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
 
     targets, task = table_labels.read_targets(columns[: len(labels)], settings.targets)
     owners = table_labels.read_clients(tables, first.header[client[0]]) if client else None
+    people = _people(first, owners, taken=[*labels, *client, *text])
     count = sum(map(len, tables))
     if len(tables) > 1:
         train = np.arange(len(first))
@@ -81,7 +90,7 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         train = test = np.arange(count)
     else:
         groups = np.zeros(count, np.int64) if targets is None else targets
-        train, test = _hold_out(first, groups, owners, taken=[*labels, *client, *text])
+        train, test = _hold_out(groups, owners, people)
 
     def samples(inputs: Rows, chosen: np.ndarray) -> Samples:
         # A test file need not name its clients.
@@ -107,35 +116,39 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
         inputs, numbers, described = _inputs(features, count, first.source)
         with naming(source):
             arrays = tidy(samples(inputs, train), samples(inputs, test), task=task, numbers=numbers)
+    if people:
+        arrays = replace(arrays, people=people.of_row[train])
     return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
 
 
 def _hold_out(
-    table: Table, labels: np.ndarray, owners: np.ndarray | None, taken: list[int]
+    labels: np.ndarray, owners: np.ndarray | None, people: _People | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The training and the test rows. A model could recognise a patient who had rows among both."""
-    named = [index for index, name in enumerate(table.header) if names_people(name) and index not in taken]
-    people = _people(table, named[0], owners) if named else np.arange(len(table))
-    count = people.max() + 1
-    if count <= FEW or count == len(table):
+    """The training and the test rows."""
+    if people is None:
         return test_rows_of(labels, owners)
-    first_rows = np.unique(people, return_index=True)[1]
+    first_rows = np.unique(people.of_row, return_index=True)[1]
     clients = None if owners is None else owners[first_rows]
     held = subsets.test_rows(rough_groups(labels[first_rows]), clients)[1]
-    is_held = np.isin(people, held)
+    is_held = np.isin(people.of_row, held)
     note(
-        f"Note: there is no test set, so a fixed fifth of the values of {table.header[named[0]]} is held "
+        f"Note: there is no test set, so a fixed fifth of the values of {people.heading} is held "
         f"out, with all their rows ({is_held.sum():,})."
     )
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
-def _people(table: Table, index: int, owners: np.ndarray | None) -> np.ndarray:
-    """A number for each row's person. Clients may use the same ids, and a row without one stands alone."""
-    known, codes = distinct_text(table.text(index))
+def _people(table: Table, owners: np.ndarray | None, taken: list[int]) -> _People | None:
+    """None unless a column names many people, and some of them have several rows."""
+    named = [index for index, name in enumerate(table.header) if names_people(name) and index not in taken]
+    if not named:
+        return None
+    known, codes = distinct_text(table.text(named[0]))
+    # A row without an id stands alone, and two clients may use the same ids.
     ids = np.where(is_gap(known)[codes], len(known) + np.arange(len(codes)), codes)
-    clients = 0 if owners is None else owners
-    return np.unique(clients * (ids.max() + 1) + ids, return_inverse=True)[1]
+    clients = 0 if owners is None else owners[: len(table)]
+    everyone, of_row = np.unique(clients * (ids.max() + 1) + ids, return_inverse=True)
+    return _People(table.header[named[0]], of_row) if FEW < len(everyone) < len(table) else None
 
 
 def _listed(table: Table, names: str | None) -> list[int]:
