@@ -275,7 +275,7 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
     """The defaults that depend on the algorithm, or on what the user has `chosen`."""
     try:
         layers = [_checked(spell_out(layer), algorithm, label) for layer in algorithms.defaults_of(algorithm)]
-        defaults = settle_rivals(merge(layers))
+        defaults = settle_rivals(merge(_implied_by(layer) | layer for layer in layers))
     except BadInput as error:
         raise BadInput(f"{label}.defaults: {error}") from None
     usual_optimizer = defaults.get("optimizer", OptimizerSettings.optimizer)
@@ -283,19 +283,25 @@ def _defaults(algorithm: type[Algorithm], label: str, chosen: Values) -> Values:
     if optimizer != usual_optimizer:
         # The algorithm's rate was chosen for its own optimizer.
         defaults.pop("lr", None)
-    defaults = _OPTIMIZER_DEFAULTS.get(str(optimizer), {}) | defaults
-    if chosen.get("select"):
-        # Candidates are drawn by their size, which would otherwise count twice.
-        defaults["weighting"] = "uniform"
-    if chosen.get("dp_clip"):
-        defaults["weighting"] = "uniform"
-        # The channels' means and deviations would reach the model without any noise.
-        defaults["normalize"] = False
+    defaults = _OPTIMIZER_DEFAULTS.get(str(optimizer), {}) | defaults | _implied_by(chosen)
     if has_own_clients(chosen):
         defaults["partition"] = "natural"
     if str((defaults | chosen).get("partition")).strip().lower() != "natural":
         defaults.setdefault("clients", _DEFAULT_CLIENTS)
     return defaults
+
+
+def _implied_by(values: Values) -> Values:
+    """The defaults that come with these values, whether the user or the algorithm has set them."""
+    implied: Values = {}
+    if values.get("select"):
+        # Candidates are drawn by their size, which would otherwise count twice.
+        implied["weighting"] = "uniform"
+    if values.get("dp_clip"):
+        implied["weighting"] = "uniform"
+        # The channels' means and deviations would reach the model without any noise.
+        implied["normalize"] = False
+    return implied
 
 
 def _checked(layer: Values, algorithm: type[Algorithm], label: str, task: Any = None) -> Values:
