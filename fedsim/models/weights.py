@@ -78,7 +78,7 @@ def load(model: nn.Module, state: State, source: Path, new_outputs: int | None =
             for name in reshaped
             if name in values
         ],
-        "values are not finite in": [name for name, value in values.items() if _has_nan(value)],
+        "it has NaN in": [name for name, value in values.items() if _has_nan(value)],
     }
     found = [f"{what} {_some(names)}" for what, names in problems.items() if names]
     require(not found, f"{source} does not fit the model: {'; '.join(found)}")

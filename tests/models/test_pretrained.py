@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import torch
 from rig import Rig, images
-from running import info, rows
+from running import info, rows, write_blobs
 from torch import nn
 from torch.nn import functional as F
+from trained_runs import last, train
 
+from fedsim import Run
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
 from fedsim.launch.launch import launch
@@ -92,6 +94,17 @@ def test_a_run_with_lora_loads_with_peft_and_scores_as_it_logged(tmp_path, hub):
     size = 2 * (4 * (16 + 16) + 2 * (16 + 32)) + 17 * 16 + 17 * 3
     assert sum(value.numel() for value in saved.values()) == size
     assert info(folder)["engine"] == "tuned"
+    torch.testing.assert_close(
+        Run(folder).model()(data["x_test"]), model(torch.tensor(data["x_test"])).logits
+    )
+
+
+def test_an_adapter_on_an_earlier_runs_weights_starts_from_them_and_saves_them(tmp_path):
+    earlier = train(tmp_path / "earlier", dataset=write_blobs(tmp_path / "blobs.npz"), model="mlp")
+    run = train(tmp_path / "run", init=earlier, lora=2, seed=1)
+    assert run.metrics.test_loss[0] == last(earlier, "test_loss")
+    shutil.rmtree(earlier.path)
+    assert run.evaluate()["test_loss"] == last(run, "test_loss")
 
 
 @pytest.mark.parametrize(
