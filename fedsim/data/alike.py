@@ -10,9 +10,28 @@ import numpy as np
 
 from fedsim.data import store
 from fedsim.data.dataset import IGNORED, Dataset, Split
-from fedsim.data.pieces import Lazy
+from fedsim.data.pieces import Lazy, extremes
+from fedsim.data.readers.arrays import Arrays
+from fedsim.data.readers.inputs import tidy_inputs
 from fedsim.data.settings import DataSettings
 from fedsim.errors import require
+
+
+def with_pixels(arrays: Arrays) -> Arrays:
+    """For a model that was trained on bytes, images from 0 to 1, as ToTensor gives, are bytes again."""
+    both = [arrays.train.inputs, arrays.test.inputs]
+    if both[0].dtype.kind != "f" or both[0].ndim not in (3, 4):
+        return arrays
+    for lowest, highest in map(extremes, both):
+        require(
+            lowest >= 0 and highest <= 1,
+            f"these pixels run from {lowest:.4g} to {highest:.4g}; give floats from 0 to 1 or uint8, and do "
+            "not normalise them, since the trained model has a scale of its own",
+        )
+    train, test = tidy_inputs(
+        *(Lazy(each, lambda piece: np.rint(255 * piece).astype(np.uint8)) for each in both)
+    )
+    return replace(arrays, train=replace(arrays.train, inputs=train), test=replace(arrays.test, inputs=test))
 
 
 def conform(dataset: Dataset, settings: DataSettings, folder: Path) -> Dataset:
@@ -53,7 +72,7 @@ def _require_same_inputs(dataset: Dataset, earlier: Mapping[str, Any], same_shap
 
 def _kind(is_images: bool, is_table: bool) -> str:
     if is_images:
-        return "images of 0 to 255"
+        return "images"
     return "a table" if is_table else "arrays of numbers or tokens"
 
 

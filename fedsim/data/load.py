@@ -75,6 +75,8 @@ def _check_used(settings: DataSettings, dataset: Dataset) -> None:
 def _prepared(settings: DataSettings, folder: Path) -> Dataset:
     if settings.dataset not in DATASETS:
         arrays = sources.read(settings)
+        if "pixel_mean" in settings.earlier:
+            arrays = alike.with_pixels(arrays)
         if arrays.task == "classification" and not settings.scores_all:
             _require_two_classes(arrays, settings)
         dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved", arrays.people)

@@ -1,6 +1,7 @@
 """What a run prints: a header, one progress bar or plain lines, and a summary."""
 
 import math
+import shutil
 import sys
 import textwrap
 import time
@@ -26,7 +27,6 @@ _OTHER_SCOPES = {
     "swa": "SWA",
     "worst": "worst tenth of clients",
 }
-_LEAST_BAR = 10
 
 
 class Display:
@@ -39,6 +39,7 @@ class Display:
         self._bar: tqdm[Any] | None = None
         self._row: dict[str, Any] = {}
         self._scoring = Scoring()
+        self._left_out: set[str] = set()
         self._first_round = 0
         self._first_samples = 0
         self._began = time.monotonic()
@@ -85,14 +86,18 @@ class Display:
         self._first_samples = event.samples
         self._began = time.monotonic()
         if sys.stdout.isatty():
-            layout = "round {n}/{total} |{bar}| {desc}"
             self._bar = tqdm(
                 total=self._rounds,
                 initial=event.round,
-                bar_format=layout,
+                bar_format=self._layout(),
                 file=sys.stdout,
                 dynamic_ncols=True,
             )
+
+    def _layout(self) -> str:
+        """Nothing in it moves as the figures change."""
+        digits = len(str(self._rounds))
+        return f"round {{n:{digits}}}/{{total}} |{{bar:{_bar_width()}}}| {{desc}}"
 
     def _advance(self, number: int, samples: int, scores: Mapping[str, float | None], always: bool) -> None:
         """`scores` are those of training."""
@@ -109,13 +114,25 @@ class Display:
 
         place = f"round {number}/{self._rounds}"
         if self._bar is not None:
-            room = (self._bar.ncols or _WIDTH) - len(f"{place} || ") - _LEAST_BAR
+            frame = len(f"round {self._rounds}/{self._rounds} || ") + _bar_width()
             self._bar.n = number
-            self._bar.set_description_str(_fitted(parts, room))
+            self._bar.bar_format = self._layout()
+            self._bar.set_description_str(self._fitted(parts, (self._bar.ncols or _WIDTH) - frame))
         elif always or time.monotonic() - self._printed > _QUIET_SPELL:
             epoch = samples / len(self._spec.experiment.dataset.train)
             head = f"{place}, epoch {epoch:.2f}: "
-            self._print(head + _fitted(parts, _WIDTH - len(head)))
+            self._print(head + self._fitted(parts, _WIDTH - len(head)))
+
+    def _fitted(self, parts: dict[str, str], room: int) -> str:
+        """Less the least useful parts if there is no room for all. Those stay out, or they would flicker."""
+
+        def line() -> str:
+            return ", ".join(text for name, text in parts.items() if text and name not in self._left_out)
+
+        for name in ("train", "speed", "loss"):
+            if len(line()) > room:
+                self._left_out.add(name)
+        return line()
 
     def _show_start(self, row: dict[str, Any]) -> None:
         self._row = row
@@ -149,7 +166,7 @@ class Display:
             # Without models of their own, the clients' score would only repeat the global one.
             is_repeat = scope.startswith("personal") and "personal_loss" not in row
             if column in row and not is_repeat:
-                more.append(f"{label} {scoring.text(column, row[column])}")
+                more.append(f"{label} {scoring.text(column, row[column])}".replace(" ", GLUE))
         if "epsilon" in row:
             more.append(f"epsilon {row['epsilon']:.3g}")
         aside = f" ({', '.join(more)})" if more else ""
@@ -192,10 +209,6 @@ class Display:
             discard_output()
 
 
-def _fitted(parts: dict[str, str], room: int) -> str:
-    """The parts of the progress line, less the least useful ones if there is no room for all."""
-    kept = {name: text for name, text in parts.items() if text}
-    for name in ("speed", "train", "loss"):
-        if len(", ".join(kept.values())) > room:
-            kept.pop(name, None)
-    return ", ".join(kept.values())
+def _bar_width() -> int:
+    """Ten columns on a terminal of 80, and half of any further ones."""
+    return max(5, 10 + (shutil.get_terminal_size().columns - _WIDTH) // 2)

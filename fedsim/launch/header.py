@@ -102,7 +102,8 @@ def _optimizer(experiment: Experiment) -> str:
         parts.append(f"weight decay {optimizer.weight_decay:g}{where}")
     if optimizer.clip_grad:
         parts.append(f"gradients clipped at {optimizer.clip_grad:g}")
-    return ", ".join([*parts, f"batch {settings.rounds.batch_size}"])
+    parts.append(f"batch {settings.rounds.batch_size}")
+    return ", ".join(part.replace(" ", GLUE) for part in parts)
 
 
 def _schedule(experiment: Experiment) -> str:

@@ -132,7 +132,7 @@ def test_a_closed_pipe_gives_no_traceback_and_does_not_end_training(tmp_path, tr
 
 def test_a_terminal_gets_one_bar(tmp_path):
     ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     screen = b""
     with command(SCRIPT, *as_flags(small(tmp_path)), stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
@@ -143,8 +143,9 @@ def test_a_terminal_gets_one_bar(tmp_path):
     os.close(ours)
     (bar,) = (line for line in screen.decode().split("\r\n") if "round " in line)
     frames = bar.split("\r")
-    assert len(frames) >= 8 and max(map(len, frames)) <= 100
-    assert re.match(r"round 8/8 \|.+\| loss [\d.]+, train .*%, test .*%, [\d,]+/s, 00:00 left", frames[-1])
+    assert len(frames) >= 8 and max(map(len, frames)) <= 80
+    assert len({frame.rindex("|") for frame in frames if frame}) == 1
+    assert re.match(r"round 8/8 \|.+\| loss [\d.]+, .*test .*%, [\d,]+/s, 00:00 left", frames[-1])
 
 
 def test_a_pipe_gets_plain_lines_once_each_with_the_placement_first(tmp_path, capsys):

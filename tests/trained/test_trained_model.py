@@ -79,7 +79,7 @@ def test_other_images_keep_the_runs_scale_and_classes(on_images, tmp_path, capsy
     expected = loss(on_images.model()(pixels[lacks_ants]), labels[lacks_ants])
     assert (scores["samples"], scores["test_loss"]) == (8, pytest.approx(expected, rel=1e-5))
 
-    only_cats = on_images.evaluate((pixels[2::3], ["cat"] * 4))
+    only_cats = on_images.evaluate((pixels[2::3] / 255, ["cat"] * 4))
     assert only_cats["test_loss"] == pytest.approx(loss(on_images.model()(pixels[2::3]), [2] * 4), rel=1e-5)
     with pytest.raises(
         fedsim.BadInput, match="does not know the classes dog; it was trained on ant, bee, cat"

@@ -36,7 +36,8 @@ def tidy_texts(train: Samples, test: Samples, settings: DataSettings) -> Arrays:
     limit = settings.context or LONGEST_CONTEXT
     encoded = [encode(tokenizer, each, limit) for each in texts]
     context = settings.context or min(limit, max(1, *(int(lengths.max()) for _, lengths in encoded)))
-    too_long = sum(int((lengths > context).sum()) for _, lengths in encoded)
+    distinct_sets = encoded[1:] if settings.scores_all else encoded
+    too_long = sum(int((lengths > context).sum()) for _, lengths in distinct_sets)
     if too_long:
         note(f"Note: {too_long:,} texts are cut to {context} tokens; --context changes that.")
     train, test = (
