@@ -129,7 +129,8 @@ class Algorithm:
 
     def select(self, server: Server, candidates: Candidates) -> Tensor:
         """The ids of this round's cohort, at most `candidates.count`. Else they are drawn evenly."""
-        return candidates.samples.new_ones(candidates.samples.shape).double().multinomial(candidates.count)
+        chances = candidates.samples.new_ones(candidates.samples.shape).double()
+        return chances.multinomial(candidates.count)
 
     def global_model(self, server: Server) -> Tensor | tuple[Tensor, Tensor]:
         """[P] the weights that are scored and saved, or a pair of those and their [S] statistics."""

@@ -2,6 +2,7 @@
 
 import textwrap
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from fedsim.check.clients import CLIENTS, with_clients
 from fedsim.cli.parser import read_flags
@@ -11,6 +12,9 @@ from fedsim.process import children
 from fedsim.settings.run import TYPES, resolve
 from fedsim.settings.sources import spell_out
 from fedsim.util.fields import flag
+
+if TYPE_CHECKING:
+    from fedsim.check.contract import Verdict
 
 _OPEN = ("optimizer", "lr", "momentum", "nesterov", "weight_decay", "keep_momentum", "weighting", "seed")
 """The check chooses every other setting."""
@@ -46,11 +50,19 @@ def main(argv: list[str]) -> int:
     broken = False
     with scratch_folder() as scratch, closing(Ranks(CLIENTS)) as ranks:
         for verdict in Contract(given, scratch, ranks).verdicts():
-            mark = "FAILED" if verdict.fault else "-" if verdict.exemption else "ok"
-            print(f"{mark:<8}{verdict.promise}{': does not apply' if verdict.exemption else ''}", flush=True)
-            for line in (verdict.fault or verdict.exemption or "").splitlines():
-                print(textwrap.fill(line, 108, initial_indent=" " * 8, subsequent_indent=" " * 8))
+            _show(verdict)
             if verdict.fault:
                 broken = True
     print(f"{label} {'breaks' if broken else 'keeps'} the contract.")
     return 1 if broken else 0
+
+
+def _show(verdict: "Verdict") -> None:
+    if verdict.fault:
+        print(f"FAILED  {verdict.promise}", flush=True)
+    elif verdict.exemption:
+        print(f"-       {verdict.promise}: does not apply", flush=True)
+    else:
+        print(f"ok      {verdict.promise}", flush=True)
+    for line in (verdict.fault or verdict.exemption or "").splitlines():
+        print(textwrap.fill(line, 108, initial_indent=" " * 8, subsequent_indent=" " * 8))

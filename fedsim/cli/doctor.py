@@ -40,19 +40,19 @@ def main(argv: list[str]) -> int:
     seconds = given.get("timeout", _DEFAULT_TIMEOUT)
     require(0 < seconds <= _LONGEST_TIMEOUT, f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT}")
 
-    preflight = []
+    findings = []
 
     def report(finding: Finding) -> None:
-        preflight.append(finding)
+        findings.append(finding)
         _print(render(finding))
 
     _print("\n".join(surroundings.describe()) + "\n")
     # SIGTERM, like Ctrl-C, then ends the children and removes their files.
     with handling_signals(signal.default_int_handler):
         Doctor(seconds, report).examine()
-    failures = sum(finding.verdict == "FAILED" for finding in preflight)
-    _print(f"\n{failures} of {len(preflight)} checks failed." if failures else "\nNo check failed.")
-    torch_is_stuck = preflight[0].verdict == "FAILED"
+    failures = sum(finding.verdict == "FAILED" for finding in findings)
+    _print(f"\n{failures} of {len(findings)} checks failed." if failures else "\nNo check failed.")
+    torch_is_stuck = findings[0].verdict == "FAILED"
     if torch_is_stuck or multiprocessing.active_children():
         atexit.register(_abandon_children)
     return 1 if failures else 0

@@ -50,11 +50,7 @@ class GossipMessages:
         message = hooks.send(clients)
         if _START in self.layout.shapes:
             message[_START] = start
-        found = {name: value.shape[1:] for name, value in message.items()}
-        require(
-            found == self.layout.shapes,
-            f"`send` must return the same names and shapes each time, not {found}",
-        )
+        self.layout.check(message)
         return message
 
     def update(self, own: Hooks, total: Tensor, rate: float, client: int) -> None:

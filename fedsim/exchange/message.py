@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsim.algorithm import Message
+from fedsim.errors import require
 from fedsim.state.layout import add_flat_
 from fedsim.util.tensors import Rows
 
@@ -30,6 +31,11 @@ class MessageLayout:
         for kind, row in statistics.items():
             self.statistics_spans[kind] = slice(self.length, self.length + row.numel())
             self.length += row.numel()
+
+    def check(self, message: Message) -> None:
+        """Refuse some clients' message unless it has the entries that were laid out."""
+        found = {name: value.shape[1:] for name, value in message.items()}
+        require(found == self.shapes, f"`send` must return the same names and shapes each time, not {found}")
 
     def statistics_changes(self, clients: Rows, dtype: torch.dtype) -> Tensor | None:
         """[n, m] how far these clients' statistics are from the server's. None if none travel."""

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fedsim.algorithm import Message
-from fedsim.errors import require
 from fedsim.exchange import compress, faults
 from fedsim.exchange.message import MessageLayout
 from fedsim.settings.stages import StageSettings
@@ -119,11 +118,7 @@ class Uplink:
 
     def transmit(self, message: Message, clients: np.ndarray, rows: Rows, when: When) -> Message:
         """What arrives, each entry as [n, length]. `rows` holds these clients' `state`."""
-        found = {entry: value.shape[1:] for entry, value in message.items()}
-        require(
-            found == self.layout.shapes,
-            f"`send` must return the same names and shapes each time, not {found}",
-        )
+        self.layout.check(message)
         flat = {entry: message[entry].reshape(len(clients), -1) for entry in self.layout.shapes}
         for entry in self.vectors:
             flat[entry] = self._corrupt(entry, flat[entry], clients, when)

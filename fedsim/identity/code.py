@@ -65,13 +65,11 @@ def _trace_place(spec: str) -> tuple[Files, str]:
     if any(b"sys.path" in text for text in files.texts.values()):
         # Only running such code shows where its imports are.
         usercode.load(spec)
-    # As in `usercode.load`, a name may be typed in another case.
     bound = {syntax.bound_name(each) for path in files.texts for each in files.statements(path)}
-    names = (
-        [typed]
-        if typed in bound
-        else [name for name in bound if name and normalise_name(name) == normalise_name(typed)]
-    )
+    names = [typed]
+    if typed not in bound:
+        # As in `usercode.load`, a name may be typed in another case.
+        names = [name for name in bound if name and normalise_name(name) == normalise_name(typed)]
     return _files_for(source, names or [syntax.EVERYTHING]), normalise_name(typed)
 
 

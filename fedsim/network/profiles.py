@@ -1,17 +1,23 @@
 """--profiles: a table of devices, with their speeds, their links and the times at which they are online."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedsim.errors import BadInput, require
 from fedsim.network.availability import Availability
 from fedsim.util.names import choose, normalise_name
+
+if TYPE_CHECKING:
+    from fedsim.util.sheets import Sheet
 
 _MEGABIT = 1e6 / 8
 _FIGURES = {
@@ -22,8 +28,7 @@ _FIGURES = {
     "latency_ms": ("latency", 1e-3),
 }
 """Each column with the name of its figure, and its unit in seconds and bytes."""
-_WINDOW = ("online_from", "online_until")
-_COLUMNS = ("client", *_FIGURES, *_WINDOW)
+_COLUMNS = ("client", *_FIGURES, "online_from", "online_until")
 
 Window = tuple[float, float]
 
@@ -80,7 +85,6 @@ def read_profiles(path: str) -> Profiles:
 @lru_cache(maxsize=4)
 def _parse(path: Path, content: bytes) -> Profiles:
     # pyarrow takes a while to load, and most runs have no such file.
-    from fedsim.util.numbers import read_numbers
     from fedsim.util.sheets import NoHeader, read_sheet
 
     try:
@@ -88,43 +92,76 @@ def _parse(path: Path, content: bytes) -> Profiles:
     except NoHeader:
         raise BadInput(f"{path} needs a header with some of the columns {', '.join(_COLUMNS)}") from None
     places = _places(path, sheet.header)
-    rows = len(sheet.lines)
-    require(rows, f"{path} has no rows under its header")
-    numbers = read_numbers(sheet, [index for name, index in places.items() if name != "client"])
-    values = {name: np.full(rows, np.nan) for name in _COLUMNS[1:]}
-    for name in values.keys() & places.keys():
-        values[name], is_text = numbers[places[name]]
-        may_be_zero = name in ("latency_ms", "online_from")
-        too_low = values[name] < 0 if may_be_zero else values[name] <= 0
-        for row in np.flatnonzero(is_text | too_low | np.isinf(values[name]))[:1]:
-            raise BadInput(
-                f"{sheet.place(row)}: {name} must be a number {'from' if may_be_zero else 'above'} 0, "
-                f"not {sheet.columns[places[name]][row].as_py()!r}"
-            )
-    start, until = (values[name] for name in _WINDOW)
-    is_window = start < until
-    for row in np.flatnonzero(~is_window & ~(np.isnan(start) & np.isnan(until)))[:1]:
-        raise BadInput(f"{sheet.place(row)}: online_from and online_until go together, the earlier first")
-
-    names = sheet.columns[places["client"]].to_pylist() if "client" in places else map(str, range(rows))
-    rows_of = defaultdict(list)
-    for row, name in enumerate(names):
-        require(name, f"{sheet.place(row)}: the client is missing")
-        rows_of[name].append(row)
+    require(len(sheet.lines), f"{path} has no rows under its header")
+    values = _numbers(sheet, places)
+    rows_of = _rows_of_devices(sheet, places)
     devices = [rows_of[name] for name in _in_order(list(rows_of))]
-    figures = {}
-    for column, (name, unit) in _FIGURES.items():
-        stated = [np.unique(values[column][own]) for own in devices]
-        for own, unlike in zip(devices, stated, strict=True):
-            require(
-                np.isfinite(unlike).sum() <= 1,
-                f"{sheet.place(own[0])}: this client has another {column} in a later row",
-            )
-        figures[name] = np.array([unlike[0] for unlike in stated]) * unit
-    windows = [_merged([(start[row], until[row]) for row in own if is_window[row]]) for own in devices]
+    windows = _windows(sheet, values, devices)
+    figures = {
+        name: unit * _one_for_each(sheet, column, values[column], devices)
+        for column, (name, unit) in _FIGURES.items()
+    }
     meaning = repr(([each.tolist() for each in figures.values()], windows))
     digest = hashlib.sha256(meaning.encode()).hexdigest()
     return Profiles(figures, windows, digest, tuple(map(int, rows_of)) if _are_numbers(rows_of) else ())
+
+
+def _numbers(sheet: Sheet, places: dict[str, int]) -> dict[str, np.ndarray]:
+    """Every column but the client's. An empty cell is NaN, as is all of a column that the file lacks."""
+    from fedsim.util.numbers import read_numbers
+
+    given = {name: index for name, index in places.items() if name != "client"}
+    numbers = read_numbers(sheet, given.values())
+    columns = {name: np.full(len(sheet.lines), np.nan) for name in _COLUMNS[1:]}
+    for name, index in given.items():
+        values, is_text = numbers[index]
+        may_be_zero = name in ("latency_ms", "online_from")
+        too_low = values < 0 if may_be_zero else values <= 0
+        is_bad = is_text | too_low | np.isinf(values)
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            raise BadInput(
+                f"{sheet.place(row)}: {name} must be a number {'from' if may_be_zero else 'above'} 0, "
+                f"not {sheet.columns[index][row].as_py()!r}"
+            )
+        columns[name] = values
+    return columns
+
+
+def _rows_of_devices(sheet: Sheet, places: dict[str, int]) -> dict[str, list[int]]:
+    """Under each device's name. Without a column `client`, each row is a device."""
+    if "client" not in places:
+        return {str(row): [row] for row in range(len(sheet.lines))}
+    rows_of = defaultdict(list)
+    for row, name in enumerate(sheet.columns[places["client"]].to_pylist()):
+        require(name, f"{sheet.place(row)}: the client is missing")
+        rows_of[name].append(row)
+    return rows_of
+
+
+def _one_for_each(sheet: Sheet, column: str, values: np.ndarray, devices: list[list[int]]) -> np.ndarray:
+    """Each device's figure, which any of its rows may state."""
+    figures = []
+    for rows in devices:
+        # NaN sorts last.
+        stated = np.unique(values[rows])
+        require(
+            np.isfinite(stated).sum() <= 1,
+            f"{sheet.place(rows[0])}: this client has another {column} in a later row",
+        )
+        figures.append(stated[0])
+    return np.array(figures)
+
+
+def _windows(sheet: Sheet, values: dict[str, np.ndarray], devices: list[list[int]]) -> list[list[Window]]:
+    start = values["online_from"]
+    until = values["online_until"]
+    is_window = start < until
+    is_bad = ~is_window & ~(np.isnan(start) & np.isnan(until))
+    if is_bad.any():
+        place = sheet.place(int(is_bad.argmax()))
+        raise BadInput(f"{place}: online_from and online_until go together, the earlier first")
+    return [_merged([(start[row], until[row]) for row in rows if is_window[row]]) for rows in devices]
 
 
 def _is_header(names: list[str]) -> bool:

@@ -91,8 +91,9 @@ class Client:
         self.layout.write(self._local, _WEIGHTS)
 
     def begin_round(self, number: int, epoch: float, rate: float) -> None:
+        self.round_index = number
         server = self.hooks.server
-        server.round = self.round_index = number
+        server.round = number
         server.epoch = epoch
         server.lr = rate
         server.cohort = self._channel.size

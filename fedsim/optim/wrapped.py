@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedsim.algorithm import Algorithm
 from fedsim.errors import require
-from fedsim.models.catalog import refuse_synchronised
+from fedsim.models.synchronised import refuse_synchronised
 from fedsim.optim.abilities import require_own_loop_can_run
 from fedsim.optim.kinds import client_for
 from fedsim.optim.lockstep import Lockstep
@@ -273,9 +273,15 @@ def _instance_of(algorithm: Algorithm | type[Algorithm] | str) -> Algorithm:
 
 def _old_rates(position: dict[str, Any], groups: Groups) -> Rates:
     """From a state of fedsim 0.1.0, which kept only the latest rate and the reach."""
-    rates = Rates.of(groups)
-    rates.latest = rates.mean = rates.peak = rates.previous = position["lr"]
-    rates.steps = position["steps"]
-    rates.reach = position["reach"]
-    rates.velocity = sum(groups[0].get("momentum", 0) ** step for step in range(rates.steps))
-    return rates
+    rate = position["lr"]
+    momentum = groups[0].get("momentum", 0)
+    return replace(
+        Rates.of(groups),
+        latest=rate,
+        mean=rate,
+        peak=rate,
+        previous=rate,
+        steps=position["steps"],
+        reach=position["reach"],
+        velocity=sum(momentum**step for step in range(position["steps"])),
+    )

@@ -35,11 +35,8 @@ def order_of(algorithm: Algorithm) -> Order:
     """The order of this algorithm's rounds, apart from those that it takes in lockstep."""
     chosen = getattr(algorithm, "order", None)
     if isinstance(chosen, type) and issubclass(chosen, Order):
-        # The other modes need more of a round than a plain worker reports, and come with their own orders.
-        shipped = [parent for parent in chosen.__mro__ if parent.__module__.startswith(f"{__name__}.")]
         require(
-            chosen.mode
-            in ("blocking", "overlapped", *(vars(parent).get("mode", "blocking") for parent in shipped)),
+            chosen.mode in _modes_open_to(chosen),
             f'{chosen.__name__}.mode must be "blocking" or "overlapped", not {chosen.mode!r}',
         )
         require(not inspect.isabstract(chosen), f"{chosen.__name__} needs a method `play(self, worker)`")
@@ -50,3 +47,9 @@ def order_of(algorithm: Algorithm) -> Order:
         f"{type(algorithm).__name__}.order must be a subclass of `Order`, as in `order = MyOrder`",
     )
     return Overlapped() if algorithm.overlap else Blocking()
+
+
+def _modes_open_to(order: type[Order]) -> set[str]:
+    """Other modes need more of a round than a plain worker reports, so they come only from a parent."""
+    shipped = [parent for parent in order.__mro__ if parent.__module__.startswith(f"{__name__}.")]
+    return {"blocking", "overlapped", *(vars(parent).get("mode", "blocking") for parent in shipped)}

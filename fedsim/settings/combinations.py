@@ -64,15 +64,7 @@ def check_combination(settings: Settings) -> None:
             f"{name} is only right when momentum is reset each round; use --no-keep-momentum",
         )
     if algorithm.pools_data:
-        stages = settings.stages
-        require(
-            not (stages.compress or stages.robust or stages.faulty or stages.dp_clip or rounds.select),
-            f"{name} has no clients to choose and no messages; leave out --select and the stages",
-        )
-        require(
-            type(order) is Blocking and not settings.model.finetune and not is_first_come(settings),
-            f"{name} has no clients to wait for or to fine-tune",
-        )
+        _check_pooling(settings)
     if rounds.select or "select" in needs.hooks:
         _check_selection(settings, needs)
     settings.stages.check_against(algorithm, name, rounds.weighting)
@@ -86,6 +78,20 @@ def check_lockstep(algorithm: Algorithm, name: str) -> None:
             f"{name}: clients in lockstep share one model, so they cannot overlap or keep personal layers",
         )
         needs.refuse_all_but({*AVERAGING, "lockstep", "loss"}, name, "has no place in a round in lockstep")
+
+
+def _check_pooling(settings: Settings) -> None:
+    stages = settings.stages
+    has_stages = stages.compress or stages.robust or stages.faulty or stages.dp_clip
+    require(
+        not has_stages and not settings.rounds.select,
+        f"{settings.label} has no clients to choose and no messages; leave out --select and the stages",
+    )
+    has_plain_rounds = type(order_of(settings.algorithm)) is Blocking and not is_first_come(settings)
+    require(
+        has_plain_rounds and not settings.model.finetune,
+        f"{settings.label} has no clients to wait for or to fine-tune",
+    )
 
 
 def _check_selection(settings: Settings, needs: Needs) -> None:

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from statistics import NormalDist
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from fedsim.errors import require
 from fedsim.needs import PRIVATE, Needs
 from fedsim.orders import order_of
 from fedsim.util import usercode
+from fedsim.util.extras import require_extra
 from fedsim.util.fields import at_least, positive
 from fedsim.util.names import choose_with_number, normalise_name
 
@@ -82,7 +82,7 @@ class StageSettings:
             "differential privacy needs --dp-clip together with --dp-noise or --dp-epsilon",
         )
         if self.dp_noise or self.dp_epsilon:
-            require(find_spec("opacus"), 'privacy accounting needs Opacus: pip install ".[privacy]"')
+            require_extra("opacus", "privacy accounting")
 
     @property
     def robust(self) -> bool:

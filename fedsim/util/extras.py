@@ -11,6 +11,7 @@ _EXTRAS = {
     "datasets": "datasets",
     "timm": "timm",
     "h5py": "leaf",
+    "opacus": "privacy",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
 }
