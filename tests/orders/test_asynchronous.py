@@ -136,8 +136,8 @@ def test_late_clients_are_left_out_and_keep_their_state(timed, run, tmp_path, fl
     times, late = first_to_arrive(reference, started, 3, deadline)
     found = run(settings)
     assert_same(model(found), reference.server.state_dict())
-    assert found.metrics.sim_s.tolist() == pytest.approx(times)
-    assert found.metrics.late.tolist() == late
+    assert found.metrics.sim_s.tolist() == pytest.approx([0, *times])
+    assert found.metrics.late[1:].tolist() == late
     last = found.metrics.iloc[-1]
     assert last.bytes_up / last.bytes_down == pytest.approx(1 - sum(late) / (9 * started))
     assert deadline == np.inf or 3 in late
