@@ -76,5 +76,5 @@ class Classification(CrossEntropy):
         """
         if self.data.label_values or self.data.class_names[1].lower() in _POSITIVE_NAMES:
             return 1
-        is_first = self.data.train.fields()["y"] == 0
-        return 0 if is_first.mean() < _RARE else 1
+        sizes = self.data.class_sizes
+        return 0 if sizes[0] < _RARE * sizes.sum() else 1

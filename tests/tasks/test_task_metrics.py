@@ -66,8 +66,7 @@ def test_f1_is_that_of_a_rare_class_wherever_its_name_sorts(names, first, positi
     sk = pytest.importorskip("sklearn.metrics")
     output = tied(100, 2)
     y = (torch.arange(100) >= first).long()
-    train = SimpleNamespace(fields=lambda: {"y": y.numpy()})
-    data = {"label_values": None, "class_names": names.split(), "train": train}
+    data = {"label_values": None, "class_names": names.split(), "class_sizes": np.bincount(y)}
     found = figures(tasks.Classification(), output, y, 2, **data)
     assert found["f1"] == pytest.approx(sk.f1_score(y, output.argmax(1), pos_label=positive))
     assert found["auc"] == pytest.approx(sk.roc_auc_score(y, output[:, 1] - output[:, 0]), abs=0.02)
