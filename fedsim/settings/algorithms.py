@@ -41,17 +41,13 @@ def files() -> dict[str, Path]:
 def find(spec: Any) -> tuple[Any, type[Algorithm]]:
     """Return the spelling of `spec` that works from any folder, and the class that it names."""
     if not usercode.is_reference(spec):
-        require(
-            normalise_name(spec) in map(normalise_name, files()) or not os.path.isfile(f"{spec}.py"),
-            f"unknown algorithm {spec!r}. To use your file, name it in full: {spec}.py",
-        )
-        name = choose("algorithm", spec, files())
-        if files()[name].parent == _SHIPPED:
+        name, path = _named(spec)
+        if path.parent == _SHIPPED:
             _refuse_namesake(name)
             with usercode.user_errors(f"cannot load algorithms/{name}.py"):
                 module = importlib.import_module(f"fedsim.algorithms.{name}")
             return name, _checked(plugins.class_in(vars(module), name, Algorithm))
-        spec = str(files()[name])
+        spec = str(path)
     spelling, algorithm = plugins.load(spec, Algorithm)
     return spelling, _checked(algorithm)
 
@@ -79,6 +75,17 @@ def defaults_of(algorithm: type[Algorithm]) -> list[dict[str, object]]:
 
 def merged_defaults(algorithm: type[Algorithm]) -> dict[str, object]:
     return {key_of(key): value for layer in defaults_of(algorithm) for key, value in layer.items()}
+
+
+def _named(typed: str) -> tuple[str, Path]:
+    """The algorithm's name as fedsim spells it, and its file."""
+    known = files()
+    require(
+        normalise_name(typed) in map(normalise_name, known) or not os.path.isfile(f"{typed}.py"),
+        f"unknown algorithm {typed!r}. To use your file, name it in full: {typed}.py",
+    )
+    name = choose("algorithm", typed, known)
+    return name, known[name]
 
 
 def _refuse_namesake(name: str) -> None:

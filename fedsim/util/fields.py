@@ -9,6 +9,7 @@ import textwrap
 import types
 import typing
 from dataclasses import fields
+from functools import cache
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -18,6 +19,8 @@ from fedsim.util.names import choose
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+# A sweep asks for each group's many times over.
+_type_hints = cache(typing.get_type_hints)
 
 
 class CliText(str):
@@ -50,7 +53,7 @@ def at_most(settings: object, high: int, *names: str) -> None:
 
 def types_of(group: type) -> dict[str, Any]:
     """Each field's type, with `| None` removed."""
-    hints = typing.get_type_hints(group)
+    hints = _type_hints(group)
     found = {}
     for field in fields(group):
         hint = hints[field.name]
@@ -96,7 +99,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     require(value is not True or kind is bool, f"{flag(name)} needs a value: {_WORDS[kind]}")
     if kind is str:
         require(isinstance(value, str | os.PathLike) and "\0" not in str(value), problem)
-        return str(value)
+        return str(os.fspath(value))
     if kind is bool:
         value = _TRUTH.get(value.lower()) if isinstance(value, CliText) else value
         require(isinstance(value, bool), problem)

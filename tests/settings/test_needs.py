@@ -51,6 +51,18 @@ def test_a_local_loss_goes_with_privacy():
     assert resolve({"algo": Doubled} | PRIVATELY).stages.dp_clip == 1
 
 
+def test_an_algorithm_that_is_private_by_default_gets_the_defaults_of_privacy():
+    class Private(Algorithm):
+        defaults = {"dp_clip": 1.0, "dp_noise": 0.0}  # noqa: RUF012
+
+    class Normalising(FedAvg):
+        defaults = Private.defaults | {"normalize": True}
+
+    assert not resolve({"algo": Private}).data.normalize
+    assert resolve({"algo": Normalising}).data.normalize
+    assert resolve({"algo": Normalising}).rounds.weighting == "uniform"
+
+
 def test_flags_and_helpers_of_older_plug_ins_are_not_hooks():
     class Older(FedAvg):
         family: str = "huber"
