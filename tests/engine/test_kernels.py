@@ -85,6 +85,9 @@ def test_a_pooled_convolution_is_a_convolution_and_a_pool(
     tensors = tensors[: 2 + biased]
     whole = torch.stack([F.conv2d(*own, padding=padding) for own in zip(*tensors, strict=True)])
     assert_same(stacked(layer, tensors), layer, tensors, where=clear_winners(whole))
+    with torch.no_grad():
+        expected = then(torch.stack([F.max_pool2d(own, 2) for own in whole]))
+        torch.testing.assert_close(stacked(layer, tensors), expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("channels", [(3, 5), (16, 16)])
@@ -97,6 +100,19 @@ def test_frozen_weights_and_tiny_expanded_images(cpu_kernels, threads, channels,
         return F.max_pool2d(whole, 2) + whole.mean((2, 3), keepdim=True)
 
     assert_same(stacked(layer, [images]), layer, [images])
+
+
+@pytest.mark.parametrize("outputs", [6, 16, 20])
+def test_a_pass_without_a_gradient_reads_images_in_any_memory_order(cpu_kernels, threads, outputs):
+    def layer(*own):
+        return F.max_pool2d(F.conv2d(*own), 2)
+
+    images, kernel, bias = operands(2, 3, 4, outputs, (14, 23), (3, 2))
+    channels_last = images.movedim(2, 4).contiguous().movedim(4, 2)
+    for view in (channels_last, images.mT, images[..., 3:, 1::2], images[:, :, 1:2].expand_as(images)):
+        expected = stacked(layer, [view, kernel, bias])
+        with torch.no_grad():
+            assert torch.equal(stacked(layer, [view, kernel, bias]), expected)
 
 
 def test_numpys_numbers_serve_as_settings(cpu_kernels):

@@ -32,10 +32,14 @@ class Frame:
     def zeros(self, clients: int, batch: int) -> Tensor:
         return torch.zeros(clients, batch, self.size, dtype=torch.float32)
 
+    def whole(self, flat: Tensor) -> Tensor:
+        """A [client, batch, channel, height, width] view of these frames."""
+        shape = *flat.shape[:2], self.channels, self.height, self.width
+        return flat.as_strided(shape, (*flat.stride()[:2], 1, self.row, self.channels))
+
     def inside(self, flat: Tensor, height: int, width: int) -> Tensor:
-        """A [client, batch, channel, height, width] view of the images in these frames."""
-        whole = flat[..., :-SLACK].unflatten(2, (self.height, self.width, self.channels))
-        return whole[:, :, self.top : self.top + height, self.left : self.left + width].permute(0, 1, 4, 2, 3)
+        """The same for the images in them."""
+        return self.whole(flat)[..., self.top : self.top + height, self.left : self.left + width]
 
     def holding(self, images: Tensor) -> Tensor:
         """A framed copy of [client, batch, channel, height, width]."""

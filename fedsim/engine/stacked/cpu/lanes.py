@@ -10,10 +10,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
 Vector = Any
 """Has `+`, and `*` with a number on the right."""
+REGISTER = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+"""How many numbers the CPU multiplies at once."""
 
 
 class _Lanes(types.Type):
@@ -32,21 +35,23 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, lanes, lanes.ir)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, lanes: _Lanes) -> Any:
+def _address(context: Any, builder: Any, signature: Any, args: Any, lanes: _Lanes, count: Any = None) -> Any:
     kind = signature.args[0]
     if (kind.dtype, kind.layout) != (types.float32, "C"):
         raise TypeError(f"vectors lie in contiguous fp32 arrays, not in {kind}")
     array = context.make_array(kind)(context, builder, args[0])
     # NUMBA_BOUNDSCHECK=1 covers these as it does ordinary indexing.
     if context.enable_boundscheck:
-        for lane in (0, lanes.ir.count - 1):
-            cgutils.do_boundscheck(context, builder, builder.add(args[1], args[1].type(lane)), array.nitems)
+        index = args[1].type
+        end = builder.add(args[1], count or index(lanes.ir.count))
+        for place in (args[1], builder.sub(end, index(1))):
+            cgutils.do_boundscheck(context, builder, place, array.nitems)
     return builder.bitcast(builder.gep(array.data, [args[1]]), lanes.ir.as_pointer())
 
 
-def _spread(builder: Any, number: Any, lanes: _Lanes) -> Any:
-    first = builder.insert_element(lanes.ir(ir.Undefined), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes.ir.count)(None))
+def _spread(builder: Any, number: Any, kind: ir.VectorType) -> Any:
+    first = builder.insert_element(kind(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.count)(None))
 
 
 @intrinsic(prefer_literal=True)
@@ -65,10 +70,30 @@ def _store(typing: Any, array: Any, at: Any, vector: Any) -> Any:
     return types.none(array, types.intp, vector), emit
 
 
+@intrinsic
+def _store_first(typing: Any, array: Any, at: Any, vector: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        width = vector.ir.count
+        numbers = ir.VectorType(ir.IntType(32), width)
+        limit = _spread(builder, builder.trunc(args[3], numbers.element), numbers)
+        mask = builder.icmp_signed("<", numbers(list(range(width))), limit)
+        operands = [
+            args[2],
+            _address(context, builder, signature, args, vector, args[3]),
+            numbers.element(4),
+            mask,
+        ]
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        name = f"llvm.masked.store.v{width}f32.p0"
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    return types.none(array, types.intp, vector, types.intp), emit
+
+
 @intrinsic(prefer_literal=True)
 def _filled(typing: Any, number: Any, width: Any) -> Any:
     lanes = _Lanes(width.literal_value)
-    return lanes(types.float32, width), lambda _, builder, __, args: _spread(builder, args[0], lanes)
+    return lanes(types.float32, width), lambda _, builder, __, args: _spread(builder, args[0], lanes.ir)
 
 
 @intrinsic
@@ -89,7 +114,7 @@ def _plus(typing: Any, left: Any, right: Any) -> Any:
 @intrinsic
 def _times(typing: Any, vector: Any, number: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fmul(args[0], _spread(builder, args[1], vector), flags=["contract"])
+        return builder.fmul(args[0], _spread(builder, args[1], vector.ir), flags=["contract"])
 
     return vector(vector, types.float32), emit
 
@@ -106,6 +131,8 @@ load: Any = _load
 """(array, at, width): so many consecutive numbers. Nothing checks the bounds."""
 store: Any = _store
 """(array, at, vector)."""
+store_first: Any = _store_first
+"""(array, at, vector, count): only so many of its numbers."""
 filled: Any = _filled
 """(number, width)."""
 if_larger: Any = _if_larger

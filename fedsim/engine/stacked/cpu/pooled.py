@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.engine.stacked.cpu import sparse
+from fedsim.engine.stacked.cpu import narrow, sparse
 from fedsim.engine.stacked.cpu.images import Frame, corners, output_size
-from fedsim.engine.stacked.cpu.lanes import Vector, filled, if_larger, load, store
-from fedsim.engine.stacked.cpu.loops import Array, loop, part
+from fedsim.engine.stacked.cpu.lanes import filled, if_larger, load, store
+from fedsim.engine.stacked.cpu.loops import Array, loop
+from fedsim.engine.stacked.cpu.narrow import LANES, largest
 
-_LANES = 8
 _MOSTLY = 0.8
 """A wide layer's own backward pass wins if this much of its gradient is not zero, as before BatchNorm."""
 
@@ -24,20 +24,26 @@ def conv2d(
     """[client, batch, in, height, width] and [client, out, in, ...]. `alone` is the convolution itself."""
     outputs, inputs = kernel.shape[1:3]
     # Libraries are slow on few channels, as in LeNet or any first layer, and fast on many.
-    if min(inputs, outputs) < 16 or outputs % _LANES:
+    if min(inputs, outputs) < 16 or outputs % LANES:
+        if not torch.is_grad_enabled():
+            return narrow.maxima(images.float(), kernel, bias, padding)
         return _Pooled.apply(None, images.float(), kernel, bias, padding)
     whole = alone()
     if not whole.requires_grad:
         return _maxima(whole)
-    return _Pooled.apply(whole.float(), images, kernel, bias, padding)
+    return _Pooled.apply(whole, images, kernel, bias, padding)
 
 
 def _maxima(whole: Tensor) -> Tensor:
     """Without a backward pass, no places are needed, and only the maxima have to be cast."""
     height, width = (side - side % 2 for side in whole.shape[3:])
     rows = torch.maximum(whole[..., 0:height:2, :width], whole[..., 1:height:2, :width])
-    blocks = torch.maximum(rows[..., 0::2], rows[..., 1::2]).movedim(2, 4)
-    return blocks.new_empty(blocks.shape, dtype=torch.float32).copy_(blocks).movedim(4, 2)
+    return _channels_last(torch.maximum(rows[..., 0::2], rows[..., 1::2])).movedim(4, 2)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    """Dense [client, batch, height, width, channel] in fp32, with one copy at most."""
+    return images.movedim(2, 4).to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
 
 class _Pooled(torch.autograd.Function):
@@ -56,28 +62,20 @@ class _Pooled(torch.autograd.Function):
         outputs = kernel.shape[1]
         frame = Frame(height + 2 * pad[0], width + 2 * pad[1], inputs, *pad)
         # The convolution's output, with spare channels to fill the last vector.
-        around = Frame(*output_size(images, kernel, pad), outputs + -outputs % _LANES)
+        around = Frame(*output_size(images, kernel, pad), outputs + -outputs % LANES)
         ctx.frame = frame
         ctx.around = around
-        shape = clients, batch, around.height // 2, around.width // 2, around.channels
+        values = kernel.new_empty(clients, batch, around.height // 2, around.width // 2, outputs)
         # A place, 0 to 3, is where in its block the maximum lies. As a float, it fits the same vectors.
-        places = kernel.new_empty(shape)
-        values = kernel.new_empty(shape)
+        places = kernel.new_empty(*values.shape[:4], around.channels)
+        flat = None
         if whole is None:
             flat = frame.holding(images)
-            taps = F.pad(kernel.permute(0, 3, 4, 2, 1), (0, -outputs % _LANES)).unflatten(4, (-1, _LANES))
-            start = values.new_zeros(clients, around.channels)
-            start[:, :outputs] = 0 if bias is None else bias
-            blocks = corners(frame, *shape[2:4], 2)
-            window = (kernel.shape[3], kernel.shape[4] * inputs)
-            sizes = frame.size, frame.row, inputs, around.channels, batch
-            taps = taps.movedim(4, 1).contiguous()
-            _convolve(clients * batch, values, places, flat, taps, start, blocks, window, sizes)
+            narrow.convolve(frame.whole(flat), kernel, bias, values, places)
         else:
-            flat = None
-            _pool(clients * batch, values, places, whole.movedim(2, 4).contiguous(), *_blocks(around))
+            _pool(clients * batch, values, places, _channels_last(whole), *_blocks(around))
         ctx.save_for_backward(images, flat, kernel, places)
-        return values[..., :outputs].movedim(4, 2)
+        return values.movedim(4, 2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -87,7 +85,7 @@ class _Pooled(torch.autograd.Function):
         around = ctx.around
         outputs = kernel.shape[1]
         grad = grad.movedim(2, 4)
-        grad = (F.pad(grad, (0, -outputs % _LANES)) if outputs % _LANES else grad).contiguous()
+        grad = (F.pad(grad, (0, -outputs % LANES)) if outputs % LANES else grad).contiguous()
         if for_whole and np.count_nonzero(grad[0, 0].numpy()) > _MOSTLY * grad[0, 0].numel():
             whole = grad.new_empty(*grad.shape[:2], around.height, around.width, outputs)
             # An odd last row or column belongs to no block.
@@ -116,18 +114,6 @@ def _blocks(whole: Frame) -> tuple[Array, int, int, int]:
     )
 
 
-@part
-def _keep_largest(values: Array, places: Array, at: int, four: tuple[Vector, ...]) -> None:
-    """Of equals the first wins, as in torch."""
-    best = four[0]
-    place = filled(0, _LANES)
-    for other in range(1, 4):
-        place = if_larger(four[other], best, filled(other, _LANES), place)
-        best = if_larger(four[other], best, four[other], best)
-    store(values, at, best)
-    store(places, at, place)
-
-
 @loop
 def _pool(
     low: int,
@@ -142,11 +128,14 @@ def _pool(
 ) -> None:
     for image in range(low, high):
         for block in range(len(blocks)):
-            for channel in range(0, step, _LANES):
+            for channel in range(0, step, LANES):
                 at = image * size + blocks[block] + channel
-                top = load(whole, at, _LANES), load(whole, at + step, _LANES)
-                bottom = load(whole, at + row, _LANES), load(whole, at + row + step, _LANES)
-                _keep_largest(values, places, (image * len(blocks) + block) * step + channel, top + bottom)
+                top = load(whole, at, LANES), load(whole, at + step, LANES)
+                bottom = load(whole, at + row, LANES), load(whole, at + row + step, LANES)
+                best, place = largest(top + bottom)
+                at = (image * len(blocks) + block) * step + channel
+                store(values, at, best)
+                store(places, at, place)
 
 
 @loop
@@ -163,56 +152,12 @@ def _unpool(
 ) -> None:
     for image in range(low, high):
         for block in range(len(blocks)):
-            for channel in range(0, step, _LANES):
+            for channel in range(0, step, LANES):
                 at = (image * len(blocks) + block) * step + channel
-                rest = load(grad, at, _LANES)
-                place = load(places, at, _LANES)
-                zero = filled(0, _LANES)
+                rest = load(grad, at, LANES)
+                place = load(places, at, LANES)
+                zero = filled(0, LANES)
                 for number, shift in enumerate((0, step, row, row + step)):
-                    own = if_larger(place, filled(number, _LANES), zero, rest)
-                    rest = if_larger(place, filled(number, _LANES), rest, zero)
+                    own = if_larger(place, filled(number, LANES), zero, rest)
+                    rest = if_larger(place, filled(number, LANES), rest, zero)
                     store(whole, image * size + blocks[block] + channel + shift, own)
-
-
-@part
-def _add_tap(sums: tuple[Vector, ...], tap: Vector, images: Array, at: int, step: int, row: int) -> Any:
-    return (
-        sums[0] + tap * images[np.uint64(at)],
-        sums[1] + tap * images[np.uint64(at + step)],
-        sums[2] + tap * images[np.uint64(at + row)],
-        sums[3] + tap * images[np.uint64(at + row + step)],
-    )
-
-
-@loop
-def _convolve(
-    low: int,
-    high: int,
-    values: Array,
-    places: Array,
-    images: Array,
-    taps: Array,
-    bias: Array,
-    blocks: Array,
-    window: tuple[int, int],
-    sizes: tuple[int, int, int, int, int],
-) -> None:
-    """Eight channels of two blocks at a time: eight sums keep the multipliers busy, and fit the registers."""
-    height, run = window
-    size, row, step, outputs, batch = sizes
-    for image in range(low, high):
-        for channel in range(0, outputs, _LANES):
-            own = image // batch * outputs + channel
-            start = load(bias, own, _LANES)
-            for block in range(0, len(blocks), 2):
-                other = min(block + 1, len(blocks) - 1)
-                here = image * size + blocks[block]
-                there = image * size + blocks[other]
-                first = second = start, start, start, start
-                for y in range(height):
-                    for x in range(run):
-                        tap = load(taps, own * height * run + (y * run + x) * _LANES, _LANES)
-                        first = _add_tap(first, tap, images, here + y * row + x, step, row)
-                        second = _add_tap(second, tap, images, there + y * row + x, step, row)
-                _keep_largest(values, places, (image * len(blocks) + block) * outputs + channel, first)
-                _keep_largest(values, places, (image * len(blocks) + other) * outputs + channel, second)
