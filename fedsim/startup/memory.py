@@ -109,6 +109,10 @@ class Footprint:
         return self.state.server.hook_facts.takes_passes
 
     @property
+    def _is_mostly_personal(self) -> bool:
+        return 2 * sum(row.nbytes for row in self.state.schema.personal.values()) > self._weights
+
+    @property
     def stored(self) -> int:
         """Bytes that all clients keep by the end of the run, and a round's staged copies."""
         plan = self.experiment.plan
@@ -143,8 +147,9 @@ class Footprint:
         else:
             # A low-rank layer's rows and gradients never enter the cache, but they do take memory.
             cached = self.client - 3 * self.low_rank
-            if self._takes_passes:
-                # Between its passes even one client's rows leave the cache, so a narrow wave gains nothing.
+            if self._takes_passes or self._is_mostly_personal:
+                # Further passes, or loading personal layers, push even one client's rows out of the cache.
+                # A narrow wave then gains nothing.
                 cached = max(1, self._activations)
             fits = min(_CPU_WAVE // cached, _CPU_ROWS // self.client)
         return max(1, min(settings.wave or fits, math.ceil(plan.at_once / workers)))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rig import Rig
+from rig import Rig, images
 from running import small, weights, write_blobs
 from torch import nn
 from torch.nn import functional as F
@@ -90,6 +90,11 @@ def test_a_cpus_wave_of_shared_layers_still_fits_in_memory(tmp_path):
     rig = rig_for(tmp_path, lambda shape, classes: nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 2048)))
     footprint = Footprint(rig.experiment, rig.state, rig.facts, low_rank=4 * 2048**2)
     assert 1 < footprint.largest_wave(1, None) <= 2**28 // footprint.client
+
+
+def test_clients_with_wide_layers_of_their_own_still_share_a_wave(tmp_path):
+    rig = Rig(tmp_path, images(tmp_path, side=32), model="cnn2", algo="lgfedavg")
+    assert Footprint(rig.experiment, rig.state, rig.facts).largest_wave(1, None) == 3
 
 
 def run(folder, **changes):
