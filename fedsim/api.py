@@ -1,14 +1,19 @@
-"""`fedsim.run`, and the choice between starting workers and joining torchrun's."""
+"""`fedsim.run` and `fedsim.sweep`, and the choice between starting workers and joining torchrun's."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.data.in_memory import InMemory
 from fedsim.errors import BadInput, RunFailed
 from fedsim.launch.launch import RunOutcome, launch
 from fedsim.process import environment
-from fedsim.runs.run import Run
+from fedsim.trained.run import Run
+
+if TYPE_CHECKING:
+    from fedsim.comparisons.results import Results
 
 
 def run(**settings: Any) -> Run:
@@ -33,7 +38,38 @@ def run(**settings: Any) -> Run:
         raise KeyboardInterrupt(outcome.message)
     if outcome.message and not settings.get("quiet"):
         print(outcome.message)
-    return Run(outcome.folder)
+    return Run(outcome.folder, settings)
+
+
+def sweep(**settings: Any) -> Results | None:
+    """Run every combination of some settings' values, and return the results as `fedsim.compare` does.
+
+    The keywords are those of `fedsim.run`, each with one value or a list, and `pick`, `jobs`, `name`, `out`
+    and `config`. A dict under an algorithm's name has values for it alone:
+
+        results = fedsim.sweep(algo=["fedavg", "fedprox"], seed=range(3), fedprox={"mu": [0.01, 0.1]})
+
+    The same call again skips the runs that have finished, and resumes the others. If any run fails, the
+    rest go on, and `RunFailed` is raised at the end. With `dry_run=True` it shows the plan and returns None.
+    """
+    # A single run need not wait for these.
+    from fedsim.sweeps.keywords import as_lists
+    from fedsim.sweeps.progress import tally
+    from fedsim.sweeps.sweep import planned
+
+    with planned(as_lists(settings)) as runs:
+        if runs.settings.dry_run:
+            return None
+        runs.run()
+    if runs.was_stopped:
+        raise KeyboardInterrupt(f"interrupted ({tally(runs.entries)}); the same call goes on from here")
+    if runs.failures:
+        first = runs.failures[0]
+        raise RunFailed(
+            f"{first.point.label}: {first.message}\n"
+            f"The runs are in {runs.settings.folder} ({tally(runs.entries)}); the same call tries again."
+        )
+    return runs.results()
 
 
 def start(given: Mapping[str, Any]) -> RunOutcome:

@@ -1,11 +1,12 @@
 """Folding runs that differ only in their seed, and finding the settings that tell the groups apart."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fedsim.comparisons.identity import SAMPLES, SEEDS, VERSIONS, Settings, identify
+from fedsim.comparisons.names import Names
 from fedsim.comparisons.records import Record
 from fedsim.util.names import choose
 
@@ -33,17 +34,13 @@ class Group:
         """The runs that the figures are taken over."""
         return [run for run in self.runs if run.status == "done"]
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether it has a result to rank. One diverged or failed seed loses, however well the others did."""
+        return bool(self.done) and not any(run.status in ("diverged", "failed") for run in self.runs)
+
     def values(self, keys: Iterable[str]) -> tuple[Any, ...]:
         return tuple(self.settings.get(key) for key in keys)
-
-    def describe(self, keys: Iterable[str]) -> str:
-        """Such as `overlap tau=8`. Flags that are off are left out."""
-        words = [
-            self.algo if key == "algo" else f"{key}={show(self.settings[key])}"
-            for key in keys
-            if self.settings.get(key) is not None
-        ]
-        return " ".join(words)
 
 
 @dataclass
@@ -55,6 +52,13 @@ class Comparison:
     """`algo`, and then every setting that differs between groups."""
     chosen: list[str]
     """Those keys that the user varied. The rest are defaults that follow from these."""
+    names: Names
+    order: Mapping[str, list[Any]] = field(default_factory=dict)
+    """The user's own order for the values of some settings."""
+    picked: list[str] = field(default_factory=list)
+    """The settings of which only the best values are left."""
+    is_timed: bool = False
+    """Whether it is about simulated time."""
 
     @property
     def runs(self) -> list[Record]:
@@ -64,16 +68,21 @@ class Comparison:
         """The setting that the user means by `typed`."""
         return choose("setting", typed, {key: None for group in self.groups for key in group.settings})
 
+    def describe(self, group: Group, keys: Iterable[str]) -> str:
+        """Such as `Local SGD tau=8`. Flags that are off are left out, unless all are."""
+        keys = [key for key in keys if key in group.settings]
+        on = [key for key in keys if group.settings[key] is not None]
+        return " ".join(self.names.setting(key, group.settings[key]) for key in on or keys)
 
-def show(value: Any) -> str:
-    """A setting as one would type it."""
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    return str(value)
+    def rank(self, group: Group, keys: Iterable[str]) -> list[tuple[Any, ...]]:
+        """A sort key: the user's order where there is one, and otherwise the natural one."""
+        ranks = []
+        for key in keys:
+            value = group.settings.get(key)
+            own_order = self.order.get(key, [])
+            place = own_order.index(value) if value in own_order else -1
+            ranks.append((place, natural(value)))
+        return ranks
 
 
 def split(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
@@ -106,7 +115,12 @@ def natural(value: Any) -> tuple[Any, ...]:
     return (3, [float(part) if index % 2 else part for index, part in enumerate(parts)])
 
 
-def compare(records: list[Record], notes: list[str], each: bool = False) -> Comparison:
+def compare(
+    records: list[Record],
+    notes: list[str],
+    each: bool = False,
+    order: Mapping[str, list[Any]] | None = None,
+) -> Comparison:
     """Group `records`; with `each`, give every run a group of its own."""
     settings = identify(records)
     if each:
@@ -119,13 +133,12 @@ def compare(records: list[Record], notes: list[str], each: bool = False) -> Comp
     differing = _differing_keys(groups, explicit)
     chosen = _chosen_keys(groups, differing, explicit)
     defaults = [key for key in differing if key not in chosen]
-    if _warmups_agree(groups):
-        defaults = [key for key in defaults if key != "warmup_epochs"]
 
-    order = [key for key in chosen if key in SCENARIO] + chosen
-    groups.sort(key=lambda group: [natural(value) for value in group.values(order)])
+    comparison = Comparison(groups, chosen + defaults, chosen, Names(settings.values()), order or {})
+    leading = [key for key in chosen if key in SCENARIO] + chosen
+    groups.sort(key=lambda group: comparison.rank(group, leading))
     notes += _version_notes(groups)
-    return Comparison(groups, chosen + defaults, chosen)
+    return comparison
 
 
 def _differing_keys(groups: list[Group], explicit: set[str]) -> list[str]:
@@ -151,17 +164,11 @@ def _chosen_keys(groups: list[Group], differing: list[str], explicit: set[str]) 
     return chosen
 
 
-def _warmups_agree(groups: list[Group]) -> bool:
-    """The default warm-up is a share of the run's whole rounds, so another tau moves it by a hair."""
-    lengths = [group.settings.get("warmup_epochs") or 0 for group in groups]
-    return max(lengths) <= 1.01 * min(lengths)
-
-
 def _version_notes(groups: list[Group]) -> list[str]:
     """A digest means nothing to a reader, so name a run of each."""
     notes = []
     for key, setting in VERSIONS.items():
-        what = "samples" if key == SAMPLES else "code"
+        what = {SAMPLES: "samples", "init_code": "weights"}.get(key, "code")
         marked = [group for group in groups if key in group.settings]
         for (name,), named in split(marked, by([setting])).items():
             versions = split(named, by([key])).items()

@@ -23,6 +23,7 @@ VERSIONS = {
     "model_code": "model",
     "dataset_code": "dataset",
     "task_code": "task",
+    "init_code": "init",
     SAMPLES: "dataset",
 }
 """Digests that are added where one name has meant several things, each with the setting of that name."""
@@ -38,7 +39,7 @@ def identify(records: list[Record]) -> dict[Record, Settings]:
     """Each run's settings, made such that runs are seeds of one experiment exactly if theirs are equal."""
     settings = _stated_settings(records)
     _add_inferred_tasks(settings)
-    for key in ("algo", "model", "dataset", "task"):
+    for key in ("algo", "model", "dataset", "task", "init"):
         _unite_spellings(settings, key)
         _add_code_versions(settings, key)
     _add_sample_versions(settings)
@@ -94,7 +95,8 @@ def _code_digest(record: Record, key: str) -> str | None:
     return (record.info.get("code") or {}).get(key)
 
 
-def _short_name(spec: str) -> str:
+def short_name(spec: str) -> str:
+    """`path/file.py:Class` as `Class`."""
     reference = _REFERENCE.fullmatch(spec)
     return reference["name"] if reference else spec
 
@@ -105,7 +107,7 @@ def _unite_spellings(settings: dict[Record, Settings], key: str) -> None:
     for record, values in settings.items():
         code = _code_digest(record, key)
         if code and values.get(key):
-            same_code[normalise_name(_short_name(values[key])), code].append(values)
+            same_code[normalise_name(short_name(values[key])), code].append(values)
     for runs in same_code.values():
         spelling = min(values[key] for values in runs)
         for values in runs:
@@ -150,9 +152,9 @@ def _shorten_algorithm_names(settings: dict[Record, Settings]) -> None:
     """`path/file.py:Class` becomes `Class`, unless that would make two algorithms one."""
     specs = defaultdict(set)
     for values in settings.values():
-        specs[_short_name(values["algo"])].add(values["algo"])
+        specs[short_name(values["algo"])].add(values["algo"])
     for values in settings.values():
-        short = _short_name(values["algo"])
+        short = short_name(values["algo"])
         if len(specs[short]) == 1:
             values["algo"] = short
 

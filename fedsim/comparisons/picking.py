@@ -1,9 +1,10 @@
 """Keeping the best value of a hyper-parameter, judged on validation data alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedsim.comparisons.differences import who
 from fedsim.comparisons.goal import direction_of, shared_headline
 from fedsim.comparisons.grouping import Comparison, Group, by, natural, split, varies
 from fedsim.comparisons.records import Record
@@ -20,8 +21,10 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str], metric:
     # Defaults that follow from the picked settings, as the rate does from the optimizer, go with them.
     fixed = [key for key in comparison.chosen if key not in keys]
     kept = []
+    columns = set()
+    remarks: dict[str, list[Group]] = {}
     for rivals in split(comparison.groups, by(fixed)).values():
-        candidates = [group for group in rivals if _is_candidate(group)]
+        candidates = [group for group in rivals if group.is_sound]
         if len(rivals) == 1 or not candidates:
             kept += rivals
             continue
@@ -33,19 +36,14 @@ def pick(comparison: Comparison, typed: Sequence[str], notes: list[str], metric:
         judged = _on_shared_seeds(candidates)
         best = better(candidates, key=lambda group: np.mean([run.final(column) for run in judged[group]]))
         kept.append(best)
-
-        remarks = [f"{best.describe(fixed)}: picked {best.describe(keys)} of {len(rivals)} by {column}"]
-        remarks += [
-            f"{key} is at the edge of the values tried" for key in keys if _at_edge(best, rivals, key)
-        ]
-        remarks += [_passed_over(group, keys) for group in rivals if group not in candidates]
-        notes.append("; ".join(remarks))
+        columns.add(column)
+        for remark in _remarks(comparison, best, rivals, keys):
+            remarks.setdefault(remark, []).append(best)
     comparison.groups = kept
-
-
-def _is_candidate(group: Group) -> bool:
-    """A value at which any seed diverged or failed loses, however well the others did."""
-    return bool(group.done) and not any(run.status in ("diverged", "failed") for run in group.runs)
+    comparison.picked = keys
+    if columns:
+        notes.append(f"picked {', '.join(keys)} by {' or '.join(sorted(columns))}")
+    notes += [f"{remark} for {who(comparison, groups)}" for remark, groups in sorted(remarks.items())]
 
 
 def _on_shared_seeds(candidates: list[Group]) -> dict[Group, list[Record]]:
@@ -101,12 +99,15 @@ def _require_one_loss(rivals: list[Group]) -> None:
         )
 
 
-def _at_edge(best: Group, rivals: list[Group], key: str) -> bool:
-    tried = sorted({group.settings.get(key) for group in rivals}, key=natural)
-    is_range = len(tried) > 2 and isinstance(tried[-1], float)
-    return is_range and best.settings.get(key) in (tried[0], tried[-1])
-
-
-def _passed_over(group: Group, keys: list[str]) -> str:
-    states = sorted({run.status for run in group.runs} - {"done"})
-    return f"{group.describe(keys)} was passed over ({', '.join(states)})"
+def _remarks(comparison: Comparison, best: Group, rivals: list[Group], keys: list[str]) -> Iterator[str]:
+    """Why a better value than the picked one may have been missed."""
+    for key in keys:
+        tried = sorted({group.settings.get(key) for group in rivals}, key=natural)
+        is_range = len(tried) > 2 and isinstance(tried[-1], float)
+        for edge, value in (("lower", tried[0]), ("upper", tried[-1])):
+            if is_range and best.settings.get(key) == value:
+                yield f"{key} is at the {edge} edge of the values tried"
+    for group in rivals:
+        if not group.is_sound:
+            states = sorted({run.status for run in group.runs} - {"done"})
+            yield f"{comparison.describe(group, keys)} was passed over ({', '.join(states)})"

@@ -63,7 +63,9 @@ class Record:
 
     @property
     def is_scored(self) -> bool:
-        """Whether its last row has a score, of the global model or of the clients' own."""
+        """Whether its last row has a score, of the global model or of the clients' own, after training."""
+        if self.final("round") == 0:
+            return False
         return self.has(self.headline) or self.has(f"personal_{self.scoring.goal}")
 
     def column(self, name: str) -> np.ndarray:

@@ -1,29 +1,25 @@
-"""The table of a comparison: which figures it has, and how each is written."""
+"""The table of a comparison: which figures it has, and their means over seeds."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedsim.comparisons.goal import Target, scoring_of
-from fedsim.comparisons.grouping import Comparison, Group, show
+from fedsim.comparisons.goal import Target
+from fedsim.comparisons.grouping import Comparison, Group
 from fedsim.comparisons.records import Record
-from fedsim.comparisons.text import printable
-from fedsim.runs.folder import escape_formula
 from fedsim.runs.log import COLUMNS
 from fedsim.runs.scores import Score
 
 COSTS = {"round": "rounds", "bytes": "bytes", "sim_s": "simulated s"}
-MISSING = "-"
 
 _SCOPES = ("test", "personal", "val", "personal_val", "swa")
 _CLIENT_SCOPES = ("client", "worst")
 _TELLING_GAP = 1.0
 """Points between accuracy and balanced accuracy, above which accuracy alone would mislead."""
-_BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
 class Spread(NamedTuple):
@@ -42,15 +38,6 @@ class Spread(NamedTuple):
         return cls(mean, std, len(known))
 
 
-class Cells(NamedTuple):
-    """A table as text, for people to read."""
-
-    header: list[str]
-    rows: list[list[str]]
-    numeric: range
-    """The columns that hold numbers."""
-
-
 @dataclass
 class Table:
     """A row for each group: its differing settings, its final results, and what they cost."""
@@ -62,8 +49,8 @@ class Table:
     """Show people the clients' scores too. CSV always has them."""
     metric: str | None = None
     """The column to lead with, in place of each run's own."""
-    further: Sequence[str] = ()
-    """Other columns that the user asked for."""
+    decimals: int | None = None
+    """Of each score, where people read it."""
 
     @cached_property
     def headlines(self) -> list[str]:
@@ -85,33 +72,15 @@ class Table:
             return {"epoch": "epochs"} | costs
         return costs
 
-    def cells(self) -> Cells:
-        groups = self.comparison.groups
-        keys = self.comparison.keys
-        results = self.results
-        goal = "" if self.target is None else f" to {self.target}"
-        with_status = any(len(group.done) < len(group.runs) for group in groups)
+    def cost(self, group: Group, name: str) -> Spread:
+        """At the first evaluation that reaches the target, or at the end if there is no target."""
+        if self.target is None:
+            return final(group, name)
+        reached = (run.column(name)[self.target.is_reached(run)] for run in group.done)
+        return Spread.of(values[0] for values in reached if len(values))
 
-        figures = ["n", *(self._heading(name) for name in results)]
-        figures += [heading + goal for heading in self.costs.values()]
-        header = [f"{key} (setting)" if key in (*figures, "status") else key for key in keys] + figures
-        numeric = range(len(keys), len(header))
-        if with_status:
-            header.append("status")
-
-        rows = []
-        for group in groups:
-            row = [show(group.settings.get(key, MISSING)) or "none" for key in keys]
-            row.append(str(len(group.done)))
-            row += [self._result_cell(group, name) for name in results]
-            row += [self._cost_cell(group, name) for name in self.costs]
-            if with_status:
-                row.append(status(group))
-            rows.append([printable(cell) for cell in row])
-        return Cells([printable(cell) for cell in header], rows, numeric)
-
-    def values(self) -> list[dict[str, object]]:
-        """The rows for programs: unrounded numbers, each in a column of its own."""
+    def values(self) -> list[dict[str, Any]]:
+        """The rows for programs: every setting that differs, and unrounded numbers, each in its column."""
         groups = self.comparison.groups
         recorded = [name for run in self.comparison.runs for name in run.metrics if _is_result(run, name)]
         results = list(dict.fromkeys([*self._results(per_client=True), *recorded]))
@@ -119,20 +88,16 @@ class Table:
         suffix = "" if self.target is None else "_to_target"
         rows = []
         for group in groups:
-            row: dict[str, object] = {}
-            for key in self.comparison.keys:
-                value = group.settings.get(key)
-                heading = f"{key}_setting" if key in ("n", "reached", "status") else escape_formula(key)
-                row[heading] = escape_formula(value) if isinstance(value, str) else show(value)
+            row = settings_of(self.comparison, group, taken=("n", "reached", "status"))
             row["n"] = len(group.done)
             if self.target is not None:
-                row["reached"] = self._cost(group, self.target.column).n
+                row["reached"] = self.cost(group, self.target.column).n
             for name in results:
-                row |= _spread_columns(escape_formula(name), _final(group, name))
+                row |= _spread_columns(name, final(group, name))
                 if name in partial:
-                    row[escape_formula(f"{name}_n")] = _final(group, name).n
+                    row[f"{name}_n"] = final(group, name).n
             for name in self.costs:
-                row |= _spread_columns(name + suffix, self._cost(group, name))
+                row |= _spread_columns(name + suffix, self.cost(group, name))
             row["status"] = status(group)
             rows.append(row)
         return rows
@@ -147,44 +112,24 @@ class Table:
             twins = [Score(scope, Score.of(headline).name).column for scope in scopes]
             columns += [headline, *filter(self._is_recorded, twins)]
         for run in runs:
-            if run.scoring.goal != "acc" or _is_imbalanced(run):
+            if run.scoring.goal != "acc" or (run.is_scored and _is_imbalanced(run)):
                 columns += [name for name in run.metrics if _is_test_metric(name) and run.has(name)]
         if self._is_recorded("epsilon"):
             columns.append("epsilon")
-        return list(dict.fromkeys([*columns, *self.further]))
-
-    def _heading(self, name: str) -> str:
-        return scoring_of(self.comparison.runs, name).heading(name)
-
-    def _result_cell(self, group: Group, name: str) -> str:
-        result = _final(group, name)
-        if not result.n:
-            return MISSING
-        decimals = 2 if name == "epsilon" else scoring_of(group.done, name).decimals(name, result.mean)
-        text = f"{result.mean:.{decimals}f}"
-        if not np.isnan(result.std):
-            text += f" ± {result.std:.{decimals}f}"
-        return text + _share(result, group)
+        return list(dict.fromkeys(columns))
 
     def _is_recorded(self, name: str) -> bool:
         return any(run.has(name) for run in self.comparison.runs)
 
-    def _cost(self, group: Group, name: str) -> Spread:
-        """At the first evaluation that reaches the target, or at the end if there is no target."""
-        if self.target is None:
-            return _final(group, name)
-        reached = (run.column(name)[self.target.is_reached(run)] for run in group.done)
-        return Spread.of(values[0] for values in reached if len(values))
 
-    def _cost_cell(self, group: Group, name: str) -> str:
-        cost = self._cost(group, name)
-        if cost.n:
-            return _cost_text(cost, name) + _share(cost, group)
-        if self.target is None:
-            return MISSING
-        was_scored = _final(group, self.target.column).n > 0
-        reached_target = self._cost(group, self.target.column).n > 0
-        return "never" if was_scored and not reached_target else MISSING
+def settings_of(comparison: Comparison, group: Group, taken: Container[str]) -> dict[str, Any]:
+    """The settings that differ, for a row whose other columns have the `taken` names."""
+    return {f"{key}_setting" if key in taken else key: group.settings.get(key) for key in comparison.keys}
+
+
+def final(group: Group, name: str) -> Spread:
+    """A metric at the end of the group's finished runs."""
+    return Spread.of(run.final(name) for run in group.done)
 
 
 def status(group: Group) -> str:
@@ -199,7 +144,7 @@ def status(group: Group) -> str:
         else:
             words = f"unfinished ({state})"
         parts.append(words if len(group.runs) == 1 else f"{count} {words}")
-    return printable(", ".join(parts))
+    return ", ".join(parts)
 
 
 def _progress(run: Record) -> str:
@@ -227,38 +172,10 @@ def _is_result(run: Record, column: str) -> bool:
     return (column not in COLUMNS or Score.of(column).scope == "test") and run.has(column)
 
 
-def _final(group: Group, name: str) -> Spread:
-    return Spread.of(run.final(name) for run in group.done)
-
-
 def _is_partial(group: Group, name: str) -> bool:
     """Whether only some of the group's seeds recorded this metric."""
-    return 0 < _final(group, name).n < len(group.done)
+    return 0 < final(group, name).n < len(group.done)
 
 
-def _spread_columns(name: str, spread: Spread) -> dict[str, object]:
-    columns = {f"{name}_mean": spread.mean, f"{name}_std": spread.std}
-    return {key: "" if np.isnan(value) else value for key, value in columns.items()}
-
-
-def _share(spread: Spread, group: Group) -> str:
-    """Marks a mean over only some of the seeds that finished."""
-    return f" ({spread.n} of {len(group.done)})" if spread.n < len(group.done) else ""
-
-
-def _cost_text(cost: Spread, name: str) -> str:
-    """Three significant digits, or a whole count of rounds or epochs."""
-    mean = cost.mean
-    std = cost.std
-    unit = ""
-    if name == "bytes":
-        power = min(int(np.log10(max(mean, 1)) // 3), len(_BYTE_UNITS) - 1)
-        mean /= 1000**power
-        std /= 1000**power
-        unit = " " + _BYTE_UNITS[power]
-    is_count = name in ("round", "epoch") and mean.is_integer() and not std > 0
-    decimals = 0 if is_count or mean <= 0 else int(np.clip(2 - np.floor(np.log10(mean)), 0, 6))
-    text = f"{mean:.{decimals}f}"
-    if std >= 0.5 / 10**decimals:
-        text += f" ± {std:.{decimals}f}"
-    return text + unit
+def _spread_columns(name: str, spread: Spread) -> dict[str, float]:
+    return {f"{name}_mean": spread.mean, f"{name}_std": spread.std}

@@ -2,6 +2,12 @@
 
 import re
 
+# pdflatex has these only as symbols of its mathematics.
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+_GREEK_NAMES = """
+    alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon
+    phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega
+"""
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {
@@ -14,7 +20,14 @@ _LATEX = str.maketrans(
         "[": "{[}",
         "*": "{*}",
         "±": r"$\pm$",
+        "×": r"$\times$",
+        "≤": r"$\leq$",
+        "≥": r"$\geq$",
+        "∞": r"$\infty$",
+        "↑": r"$\uparrow$",
+        "↓": r"$\downarrow$",
     }
+    | {letter: f"$\\{name}$" for letter, name in zip(_GREEK, _GREEK_NAMES.split(), strict=True)}
 )
 # An underscore is markup only at the edge of a word.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -26,7 +39,8 @@ def printable(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return text.translate(_LATEX)
+    # Two hyphens would become a dash.
+    return text.translate(_LATEX).replace("--", "-{}-")
 
 
 def for_markdown(text: str) -> str:

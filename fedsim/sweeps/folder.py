@@ -16,6 +16,7 @@ from fedsim.data.dataset import Dataset, is_same_data
 from fedsim.data.load import prepare
 from fedsim.data.settings import DataSettings
 from fedsim.errors import BadInput, require
+from fedsim.experiment.earlier import data_settings
 from fedsim.identity.syntax import digest
 from fedsim.launch.launch import scratch_folder
 from fedsim.runs.folder import RunFolder
@@ -168,7 +169,7 @@ class SweepFolder:
 
     def _dataset(self, point: Point) -> Dataset:
         """What is known of the point's data. Its files are gone."""
-        settings = point.settings.data.for_model(point.settings.model.model)
+        settings = data_settings(point.settings)
         if settings not in self._datasets:
             with scratch_folder() as scratch:
                 self._datasets[settings] = prepare(settings, scratch)

@@ -8,7 +8,7 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from fedsim.comparisons.grouping import show
+from fedsim.comparisons.names import as_stored
 from fedsim.errors import BadInput, require
 from fedsim.identity.code import Code
 from fedsim.settings import algorithms, tasks
@@ -21,7 +21,8 @@ from fedsim.util.names import normalise_name
 
 MAX_RUNS = 10_000
 Lists = dict[str, list[Any]]
-_WITH_COMMAS = ("network", "group_network", "label", "ignore_columns")
+Algo = str | type
+_WITH_COMMAS = ("network", "group_network", "label", "ignore_columns", "lora_targets", "class_weights")
 """One value of these may hold a comma."""
 
 
@@ -38,6 +39,11 @@ class Point:
     @property
     def label(self) -> str:
         return _label(self.settings.label, self.swept)
+
+    @property
+    def identity(self) -> Values:
+        """Its settings, with a user's objects as themselves: two functions or data sets may share a name."""
+        return self.settings.flat() | {key: id(value) for key, value in self.given.items() if callable(value)}
 
 
 @dataclass(frozen=True)
@@ -65,20 +71,20 @@ class Source:
             require("algo" not in table, f"the values for {name} cannot choose an algorithm")
         return cls(_lists(general), {name: _lists(table) for name, table in tables.items()})
 
-    def layers(self, algo: str, all_algos: list[str]) -> list[Lists]:
+    def layers(self, algo: Algo, all_algos: list[Algo]) -> list[Lists]:
         """What applies to `algo`, the weaker first. The other algorithms' own flags are left out."""
         for name in self.tables:
             require(
                 any(name in _names(each) for each in all_algos),
                 f"there are values for {name}, which is not among the sweep's algorithms; add it to --algo",
             )
-        all_gather = {key: kind for each in all_algos for key, kind in _own_flags(each).items()}
+        of_any_algorithm = {key: kind for each in all_algos for key, kind in _own_flags(each).items()}
         own = _own_flags(algo)
-        kinds = TYPES | all_gather | own
+        kinds = TYPES | of_any_algorithm | own
         general = {
             key: values
             for key, values in _without_no(self.general, kinds).items()
-            if key in own or key not in all_gather
+            if key in own or key not in of_any_algorithm
         }
         tables = [_without_no(table, kinds) for name, table in self.tables.items() if name in _names(algo)]
         return [general, *tables]
@@ -88,7 +94,8 @@ def expand(flags: Source, config: Source) -> list[Point]:
     """Every combination, checked, with all of one seed before any of the next."""
     in_config = config.general.get("algo", [])
     algos = flags.general.get("algo") or in_config or [DEFAULT_ALGORITHM]
-    require(all(isinstance(algo, str) for algo in [*algos, *in_config]), "--algo takes names or files")
+    for algo in [*algos, *in_config]:
+        require(isinstance(algo, str | type), "--algo takes names, files or classes")
     grids = [
         merge([*config.layers(algo, [*algos, *in_config]), *flags.layers(algo, algos), {"algo": [algo]}])
         for algo in algos
@@ -99,8 +106,14 @@ def expand(flags: Source, config: Source) -> list[Point]:
     for grid in grids:
         for point in _points(grid):
             # Two spellings of one value, such as 0.1 and 1e-1, make one run.
-            points.setdefault(frozenset(point.settings.flat().items()), point)
+            points.setdefault(frozenset(point.identity.items()), point)
     return sorted(_with_code(list(points.values())), key=lambda point: point.settings.rounds.seed)
+
+
+def is_own_flag(key: str, algos: Any) -> bool:
+    """Whether any of these algorithms, as a command line, a config or a call lists them, has this flag."""
+    listed = _items("algo", algos if isinstance(algos, list) else [algos])
+    return any(key in _own_flags(algo) for algo in listed if isinstance(algo, str | type))
 
 
 def _points(grid: Lists) -> Iterator[Point]:
@@ -118,7 +131,7 @@ def _points(grid: Lists) -> Iterator[Point]:
         try:
             settings = resolve(given)
         except BadInput as error:
-            label = _label(given["algo"], {key: chosen[key] for key in varied})
+            label = _label(_text(given["algo"]), {key: chosen[key] for key in varied})
             raise BadInput(f"{label}: {error}") from error
         flat = settings.flat()
         yield Point(given, settings, {key: flat.get(key, chosen[key]) for key in varied})
@@ -126,10 +139,12 @@ def _points(grid: Lists) -> Iterator[Point]:
 
 def _with_code(points: list[Point]) -> Iterator[Point]:
     """The points with the user's code, which is read once for all that share it."""
-    codes: dict[tuple[str | None, ...], Code] = {}
+    codes: dict[tuple[Any, ...], Code] = {}
     for point in points:
         settings = point.settings
-        places = (settings.algo, settings.model.model, settings.data.dataset, settings.data.task)
+        data = settings.data
+        model = settings.model
+        places = (settings.algo, model.model, model.init, data.dataset, data.task, settings.stages.aggregate)
         if places not in codes:
             codes[places] = settings.with_code().code
         yield replace(point, settings=replace(settings, code=codes[places]))
@@ -137,8 +152,11 @@ def _with_code(points: list[Point]) -> Iterator[Point]:
 
 def _label(algo: str, swept: Values) -> str:
     """Such as `overlap tau=8 seed=1`. A file goes by its name alone."""
-    texts = {key: "none" if value is None else Path(show(value)).name for key, value in swept.items()}
-    return " ".join([algo, *(f"{key}={text}" for key, text in texts.items())])
+    return " ".join([algo, *(f"{key}={_text(value)}" for key, value in swept.items())])
+
+
+def _text(value: Any) -> str:
+    return Path(as_stored(value)).name.removeprefix("__main__:")
 
 
 def _lists(values: Mapping[str, Any]) -> Lists:
@@ -190,11 +208,11 @@ def _without_no(lists: Lists, kinds: Mapping[str, Any]) -> Lists:
     return plain
 
 
-def _own_flags(algo: str) -> dict[str, Any]:
+def _own_flags(algo: Algo) -> dict[str, Any]:
     return types_of(algorithms.find(algo)[1])
 
 
-def _names(algo: str) -> set[str]:
+def _names(algo: Algo) -> set[str]:
     """A user's algorithm goes by its class or by its file."""
     place, _, name = usercode.describe(algorithms.find(algo)[0]).rpartition(":")
     return {normalise_name(name), normalise_name(Path(place).stem)}

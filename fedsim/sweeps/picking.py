@@ -49,4 +49,4 @@ def picked(entries: list[Entry], keys: list[str]) -> list[Entry]:
 
 def _experiment(entry: Entry) -> Hashable:
     """The same for all seeds of one experiment."""
-    return frozenset(item for item in entry.point.settings.flat().items() if item[0] != "seed")
+    return frozenset(item for item in entry.point.identity.items() if item[0] != "seed")

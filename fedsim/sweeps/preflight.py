@@ -22,7 +22,7 @@ def try_all(points: list[Point]) -> list[Preflight]:
     warm_up_for(point.settings for point in points)
     kinds: dict[frozenset[tuple[str, object]], Point] = {}
     for point in points:
-        kind = frozenset(item for item in point.settings.flat().items() if item[0] not in _NEVER_REFUSED)
+        kind = frozenset(item for item in point.identity.items() if item[0] not in _NEVER_REFUSED)
         kinds.setdefault(kind, point)
     stop = threading.Event()
     # Each of these would hold a whole pretrained model.

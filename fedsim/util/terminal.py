@@ -16,6 +16,10 @@ def complain(message: str) -> None:
             discard_output(sys.stderr)
 
 
+def shows_bold() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def discard_output(stream: TextIO | None = None) -> None:
     """Python would otherwise fail again at each later print, and once more as it exits."""
     with suppress(OSError):

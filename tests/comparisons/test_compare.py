@@ -1,7 +1,5 @@
 import csv
 import io
-import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -40,17 +38,14 @@ def test_seeds_fold_into_the_mean_and_spread_of_the_last_round(table):
     assert float(row["test_acc_std"]) == pytest.approx(statistics.stdev(finals))
 
 
-@pytest.mark.parametrize("form", ["terminal", "csv", "markdown", "latex"])
-def test_defaults_that_differ_are_columns_in_every_format(capsys, monkeypatch, form):
-    monkeypatch.setenv("COLUMNS", "200")
+def test_csv_has_every_default_that_differs(table):
     for algo in ("sync", "fedavgm"):
         make_run(f"runs/{algo}", [50.0], algo=algo)
-    main(["--format", form, "--no-plot"])
-    lines = [re.findall(r"[\w.]+", line.replace("\\_", "_")) for line in capsys.readouterr().out.splitlines()]
-    starts = [line[:6] for line in lines]
-    assert ["algo", "tau", "weighting", "keep_momentum", "lr", "topology"] in starts
-    assert ["fedavgm", "8", "samples", "false", "0.02", "server"] in starts
-    assert ["sync", "1", "uniform", "true", "0.1", "ring"] in starts
+    assert list(table()[0])[:6] == ["algo", "tau", "weighting", "keep_momentum", "lr", "topology"]
+    assert settings_of(table()) == [
+        ("fedavgm", "8", "samples", "false", "0.02", "server"),
+        ("sync", "1", "uniform", "true", "0.1", "ring"),
+    ]
 
 
 def test_an_algorithms_own_flag_is_a_column_if_it_differs_or_was_set(table):
@@ -68,13 +63,6 @@ def test_a_default_that_follows_another_setting_is_shown_and_is_picked_with_it(t
     make_run("runs/adamw", [50.0], val=70.0, optimizer="adamw")
     assert settings_of(table()) == [("localsgd", "adamw", "0.001"), ("localsgd", "sgd", "0.1")]
     assert settings_of(table("--pick", "optimizer")) == [("localsgd", "adamw", "0.001")]
-
-
-@pytest.mark.parametrize(("other", "shown"), [(1.50016, False), (1.8, True)])
-def test_default_warmups_are_shown_unless_they_differ_by_a_hair(table, other, shown):
-    make_run("runs/a", [50.0], config={"warmup_epochs": 1.501867})
-    make_run("runs/b", [50.0], tau=1, config={"warmup_epochs": other})
-    assert ("warmup_epochs" in table()[0]) == shown
 
 
 def test_runs_on_other_samples_under_one_name_are_not_seeds(table):
@@ -138,21 +126,6 @@ def test_a_personal_score_that_only_repeats_the_global_one_is_not_shown(capsys):
     make_run("runs/a", [40.0], algo="fedavg", extra={"personal_acc": 40.0})
     main(["--no-plot"])
     assert "personal" not in capsys.readouterr().out
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_a_wide_latex_table_fits_the_page(capsys):
-    for algo in ("fedavg", "overlap"):
-        for seed in (0, 1):
-            make_run(f"runs/{algo}{seed}", [40.0, 50.0 + seed], val=50.0, algo=algo, seed=seed)
-    main(["--format", "latex", "--target", "45"])
-    Path("paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
-        + capsys.readouterr().out
-        + r"\end{document}"
-    )
-    done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper"], capture_output=True, text=True)
-    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,10 @@ def test_a_study_has_a_panel_for_each_partition_and_a_colour_for_each_algorithm(
     comparison = load()
     figure = curves.curves_figure(comparison, curves.View("round", panel=panels.choose_panel(comparison)))
     left, right = figure.axes
-    assert (left.get_title(), right.get_title()) == ("partition: iid", "partition: labels:2")
+    assert (left.get_title(), right.get_title()) == ("IID", "2-label")
     assert labels_of(figure) == [
-        "localsgd lr=0.1 (iid), 1.1 (labels:2) gmf=0",
-        "overlap lr=1.1 (iid), 2.1 (labels:2) gmf=0.7",
+        "Local SGD lr=0.1 (IID), 1.1 (2-label)",
+        "Overlap-Local-SGD lr=1.1 (IID), 2.1 (2-label)",
     ]
     assert [line.get_color() for line in left.lines] == [line.get_color() for line in right.lines]
     assert right.lines[1].get_xydata().tolist() == [[2, 10], [4, 41]]
@@ -137,16 +137,26 @@ def test_a_flag_that_was_left_off_reads_none(capsys):
     make_run("runs/b", [40.0], compress="bf16")
     assert legend("epoch") == ["compress=none", "compress=bf16"]
     main(["--no-plot"])
-    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["none", "bf16"]
+    assert [line.split()[2] for line in capsys.readouterr().out.splitlines()[2:]] == ["none", "bf16"]
 
 
-def test_the_legend_has_every_setting_that_differs_however_long():
+def test_the_legend_has_what_differs_in_the_work_and_not_what_defines_an_algorithm():
     make_run("runs/a", [40.0, 50.0], algo="fedavgm")
-    make_run("runs/b", [40.0, 50.0], algo="diloco", tau=4)
+    make_run("runs/b", [40.0, 50.0], algo="diloco", tau=4, clip_grad=1)
     assert legend("epoch") == [
-        "diloco tau=4 weighting=uniform optimizer=adamw keep_momentum=true lr=0.001 topology=ring",
-        "fedavgm tau=8 weighting=samples optimizer=sgd keep_momentum=false lr=0.02 topology=server",
+        "DiLoCo tau=4 clip_grad=1 optimizer=adamw lr=0.001",
+        "FedAvgM tau=8 optimizer=sgd lr=0.02",
     ]
+    assert [label.split()[-1] for label in legend("sim_s")] == ["topology=ring", "topology=server"]
+
+
+def test_a_curve_starts_at_round_0_unless_the_axis_is_logarithmic():
+    Path("runs").mkdir()
+    Path("runs/a.csv").write_text("round,test_perplexity\n0,50000\n1,60\n2,40\n3,30\n")
+    (axes,) = curves.curves_figure(load(), curves.View("round")).axes
+    assert axes.lines[0].get_xdata().tolist() == [0, 1, 2, 3] and 60 < axes.get_ylim()[1] < 100
+    (axes,) = curves.curves_figure(load(), curves.View("round", log_x=True)).axes
+    assert axes.lines[0].get_xdata().tolist() == [1, 2, 3] and axes.get_xlim()[0] > 0.5
 
 
 @pytest.mark.parametrize("panel", [None, "algo", "model"])
@@ -164,7 +174,7 @@ def test_a_setting_that_differs_only_between_panels_is_in_their_titles():
     make_run("runs/a", [50.0], dataset="cifar10")
     make_run("runs/b", [90.0], dataset="mnist", model="mlp")
     titles = [axes.get_title() for axes in curves.curves_figure(load(), curves.View("round")).axes]
-    assert titles == ["dataset: cifar10, model=cnn", "dataset: mnist, model=mlp"]
+    assert titles == ["cifar10, cnn", "mnist, mlp"]
 
 
 def test_personal_accuracy_has_a_panel_of_its_own():

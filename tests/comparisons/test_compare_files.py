@@ -84,7 +84,10 @@ def test_the_authors_seeds_fold_and_their_ranks_do_not(tmp_path):
         name = f"olsgd/lr0.100_bs128_cp{tau + 1}_a0.60_b0.70_e{seed}_r{rank}_n2.csv"
         (tmp_path / name).write_text(AUTHORS.format(final=50 + seed + 10 * rank))
     comparison = compare(collect([str(tmp_path)], []), [])
-    assert [group.describe(comparison.keys) for group in comparison.groups] == ["olsgd tau=1", "olsgd tau=2"]
+    assert [comparison.describe(group, comparison.keys) for group in comparison.groups] == [
+        "olsgd tau=1",
+        "olsgd tau=2",
+    ]
     assert [run.final("test_acc") for run in comparison.groups[0].done] == [50, 51]
 
 

@@ -73,7 +73,7 @@ def test_a_figure_of_any_size_keeps_its_digits(value, text):
 
 def test_a_regression_has_no_accuracy_anywhere(header):
     make_regressions()
-    assert header() == ["algo", "lr", "n", "test RMSE", "validation RMSE", "test R2", "rounds"]
+    assert header() == ["algorithm", "lr", "n", "test RMSE", "validation RMSE", "test R2", "rounds"]
     run = Run("runs/0.1")
     assert "test RMSE 21000>" in repr(run) and "test_acc" not in run.metrics
     main(["--report", "report.html", "--target", "25000"])

@@ -32,15 +32,15 @@ from running import (
 )
 
 import fedsim
-from fedsim.cli import sweep
 from fedsim.cli.main import main
+from fedsim.cli.parser import read_lists
 from fedsim.experiment.placement import Share
 from fedsim.launch.launch import RunOutcome
 from fedsim.process.heartbeat import STOP_SIGNALS
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.run import Run
 from fedsim.settings import algorithms
-from fedsim.sweeps import pool, preflight
+from fedsim.sweeps import pool, preflight, request
 from fedsim.sweeps.folder import SweepFolder
 
 SMALL = "--dataset blobs.npz --model linear --rounds 4 --batch-size 8 --device cpu --workers 1 --jobs 2"
@@ -52,7 +52,7 @@ def blobs(in_scratch, tmp_path):
 
 
 def points(*words):
-    return sweep.read(list(words))[1]
+    return request.read(read_lists(list(words)))[1]
 
 
 def labels(flags):
@@ -194,7 +194,7 @@ def mine(monkeypatch):
 
 def planned(flags):
     """What the sweep would do with each folder."""
-    settings, found = sweep.read([*SMALL.split(), *flags.split()])
+    settings, found = request.read(read_lists([*SMALL.split(), *flags.split()]))
     return {entry.folder.name: entry.status for entry in SweepFolder(settings.folder).plan(found)}
 
 
@@ -419,3 +419,15 @@ def test_compare_picks_and_reports_on_a_real_sweep(capsys):
     mean = sum(float(rows(run)[-1]["test_acc"]) for run in best) / 2
     assert float(row["test_acc_mean"]) == pytest.approx(mean)
     assert f"{mean:.2f}" in Path("report.html").read_text()
+
+
+def test_each_run_has_the_digest_of_its_own_rule_and_a_list_of_weights_is_one_value():
+    Path("rule.py").write_text("def aggregate(messages, weights): return weights @ messages")
+    digests = [set(point.settings.code.digests) for point in points("--aggregate", "mean", "rule.py")]
+    assert digests == [set(), {"aggregate"}]
+    assert len(points("--class-weights", "1,5")) == 1
+
+
+def test_an_algorithms_own_flag_named_pick_stays_its_own():
+    Path("picky.py").write_text("import fedsim\nclass Picky(fedsim.Algorithm):\n    pick: int = 0")
+    assert labels("--algo picky.py --pick 1 2") == ["picky pick=1", "picky pick=2"]

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.cli import sweep
 from fedsim.cli.main import main
+from fedsim.cli.parser import read_lists
+from fedsim.sweeps import request
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 
@@ -49,7 +50,9 @@ def test_default_settings_match_least_squares_on_prices_and_are_not_run_twice(ca
 
 
 def test_a_list_of_columns_is_one_value():
-    _, points = sweep.read(["--dataset", "a.csv", "--label", "a,b", "c", "--ignore-columns", "d,e"])
+    _, points = request.read(
+        read_lists(["--dataset", "a.csv", "--label", "a,b", "c", "--ignore-columns", "d,e"])
+    )
     found = [(point.settings.data.label, point.settings.data.ignore_columns) for point in points]
     assert found == [("a,b", "d,e"), ("c", "d,e")]
 
@@ -62,6 +65,6 @@ def test_a_tasks_own_flag_goes_only_to_that_task():
         " def loss(self, out, batch): ...",
     ]
     Path("mine.py").write_text("\n".join(lines))
-    _, points = sweep.read(["--task", "classification", "mine.py", "--gamma", "2", "3"])
+    _, points = request.read(read_lists(["--task", "classification", "mine.py", "--gamma", "2", "3"]))
     assert [point.swept.get("gamma") for point in points] == [None, 2, 3]
     assert ["task" in point.settings.code.digests for point in points] == [False, True, True]

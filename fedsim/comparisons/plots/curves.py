@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 
 from fedsim.comparisons.goal import Target, scoring_of
 from fedsim.comparisons.grouping import DATA, Comparison, Group, split, varies
-from fedsim.comparisons.plots.figures import COLOURS
+from fedsim.comparisons.plots.figures import COLOURS, StyledFigure
 from fedsim.comparisons.plots.panels import Panel, legend_labels, panels_of
 from fedsim.comparisons.records import Record
 from fedsim.comparisons.table import Spread
@@ -28,6 +28,7 @@ LABELS = {
     "wall_s": "wall-clock time (s)",
 }
 _MARKERS = "os^DvP<X>*h"
+_FEWEST_POINTS_TO_CUT = 4
 _LIGHT_GREY = "#c4c4c4"
 _DARK_GREY = "#666666"
 # In inches: the room for one character, for a line of text, and for a legend's sample of a line.
@@ -76,13 +77,17 @@ class _Ranking(NamedTuple):
 
 def y_label(comparison: Comparison, view: View) -> str:
     column = view.y or comparison.runs[0].headline
-    return printable(LABELS.get(column) or scoring_of(comparison.runs, column).heading(column))
+    usual = LABELS.get(column) or scoring_of(comparison.runs, column).heading(column)
+    return printable(comparison.names.own(column, usual))
 
 
 def points(run: Record, view: View) -> tuple[np.ndarray, np.ndarray]:
     x = run.column(view.x)
     y = run.column(view.y or run.headline)
     known = np.isfinite(x) & np.isfinite(y)
+    if view.log_x:
+        # Round 0 has no place on a logarithmic axis.
+        known &= x > 0
     return x[known], y[known]
 
 
@@ -105,6 +110,10 @@ def band(runs: list[Record], view: View) -> tuple[np.ndarray, np.ndarray, np.nda
 
 def curves_figure(comparison: Comparison, view: View) -> Figure:
     """The curves of every group. Those of clients' own models get panels of their own."""
+    if view.log_x is None:
+        view = replace(view, log_x=_lengths_differ_widely(comparison, view))
+    if view.x == "sim_s":
+        comparison = replace(comparison, is_timed=True)
     labels = legend_labels(comparison, view.panel)
     ranking = _ranking(comparison, view)
     places = _places_in_legend(labels, view, ranking)
@@ -118,7 +127,7 @@ def curves_figure(comparison: Comparison, view: View) -> Figure:
         share_y = False
     several_metrics = len({plot_view.y for plot_view, _ in plots}) > 1
 
-    figure = Figure(figsize=(width, (3.3 if columns > 1 else 3.9) * rows + 0.3))
+    figure = StyledFigure(figsize=(width, (3.3 if columns > 1 else 3.9) * rows + 0.3))
     grid = figure.subplots(rows, columns, sharey=share_y, squeeze=False).ravel()
     for index, (plot_view, panel) in enumerate(plots):
         axes = grid[index]
@@ -131,7 +140,9 @@ def curves_figure(comparison: Comparison, view: View) -> Figure:
             axes.tick_params(labelleft=True)
     for axes in grid[len(plots) :]:
         axes.remove()
-    _scale_x(figure.axes, comparison, view)
+    for axes in figure.axes:
+        _scale_x(axes, view)
+        _cut_off_start(axes)
     _add_legend(figure, _legend_entries(labels, places, view, ranking))
     return figure
 
@@ -219,24 +230,38 @@ def _dress(axes: Axes, view: View) -> None:
         axes.axhline(view.target.value, color=_DARK_GREY, lw=0.8, ls="--", zorder=1)
 
 
-def _scale_x(panels: list[Axes], comparison: Comparison, view: View) -> None:
-    logarithmic = view.log_x
-    if logarithmic is None:
-        ends = [run.final(view.x) for group in comparison.groups for run in group.done]
-        ends = [end for end in ends if end > 0]
-        logarithmic = bool(ends) and max(ends) > 4 * min(ends)
-    for axes in panels:
-        if logarithmic and axes.dataLim.x1 > 0:
-            axes.set_xscale("log")
-            narrow = axes.dataLim.x1 < 300 * axes.dataLim.minposx
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            axes.xaxis.set_minor_formatter(NullFormatter())
-        else:
-            axes.set_xlim(left=0)
-            axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=view.x == "round"))
-        if view.x == "bytes":
-            axes.xaxis.set_major_formatter(EngFormatter("B"))
+def _lengths_differ_widely(comparison: Comparison, view: View) -> bool:
+    """A run at 0, such as one that sends no bytes, would vanish from a logarithmic axis."""
+    ends = [run.final(view.x) for group in comparison.groups for run in group.done]
+    ends = [end for end in ends if not np.isnan(end)]
+    return bool(ends) and max(ends) > 4 * min(ends) > 0
+
+
+def _scale_x(axes: Axes, view: View) -> None:
+    if view.log_x and axes.dataLim.x1 > 0:
+        axes.set_xscale("log")
+        narrow = axes.dataLim.x1 < 300 * axes.dataLim.minposx
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=view.x == "round"))
+    if view.x == "bytes":
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+
+
+def _cut_off_start(axes: Axes) -> None:
+    """An untrained model's perplexity, say, is so high that it would flatten all that follows."""
+    sharing = axes.get_shared_y_axes().get_siblings(axes)
+    curves = [np.asarray(line.get_ydata()) for each in sharing for line in each.lines]
+    starts_at_0 = any(np.asarray(line.get_xdata())[0] == 0 for line in axes.lines)
+    if not starts_at_0 or max(map(len, curves)) < _FEWEST_POINTS_TO_CUT:
+        return
+    later = np.concatenate([curve[1:] for curve in curves])
+    span = np.ptp(later)
+    if span and max(curve[0] for curve in curves) > later.max() + 4 * span:
+        axes.set_ylim(min(curve.min() for curve in curves) - 0.1 * span, later.max() + 0.5 * span)
 
 
 def _legend_entries(

@@ -1,5 +1,6 @@
 """The style and saving of every figure, and the picture of a partition."""
 
+import io
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fedsim.errors import BadInput, require
-from fedsim.runs.folder import atomic
+from fedsim.comparisons.files import Place, writing
+from fedsim.errors import require
 
 # Okabe and Ito's colours, which stay apart under colour blindness, less the yellow; then four more.
 COLOURS = (
@@ -21,6 +22,7 @@ COLOURS = (
     *("#7B3294", "#8C510A", "#999933", "#882255"),
 )
 SUFFIXES = (".png", ".pdf", ".svg")
+_PIXELS_PER_INCH = 96
 
 _STYLE: Any = {
     "font.size": 10,
@@ -47,19 +49,27 @@ def style() -> Iterator[None]:
         yield
 
 
+class StyledFigure(Figure):
+    """Keeps the style when a user saves it, and shows itself in a notebook that has not imported pyplot."""
+
+    def savefig(self, *arguments: Any, **keywords: Any) -> None:
+        with style():
+            super().savefig(*arguments, **keywords)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue(), {"width": round(_PIXELS_PER_INCH * self.get_figwidth())}
+
+
 def check_suffix(path: Path) -> None:
     require(path.suffix.lower() in SUFFIXES, f"cannot draw {path}: end its name in {', '.join(SUFFIXES)}")
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """Like `atomic`, for a path that a user typed."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as temporary:
-            yield temporary
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+def save(figure: Figure, path: Place) -> None:
+    check_suffix(Path(path))
+    with style(), writing(path) as temporary:
+        figure.savefig(temporary)
 
 
 def clipped(text: str, width: int) -> str:
@@ -70,12 +80,10 @@ def clipped(text: str, width: int) -> str:
     return text[:half] + "…" + text[1 - half :]
 
 
-def draw_partition(counts: np.ndarray, class_names: Sequence[str], path: str | Path) -> None:
+def draw_partition(counts: np.ndarray, class_names: Sequence[str], path: Place) -> None:
     """Save a picture of the [clients, classes] sample counts."""
-    path = Path(path).expanduser()
-    check_suffix(path)
-    with style(), writing(path) as temporary:
-        partition_figure(counts, class_names).savefig(temporary)
+    with style():
+        save(partition_figure(counts, class_names), path)
 
 
 def partition_figure(counts: np.ndarray, class_names: Sequence[str]) -> Figure:

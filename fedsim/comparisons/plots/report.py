@@ -3,14 +3,15 @@
 import base64
 import io
 from dataclasses import replace
-from pathlib import Path
 
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
 from fedsim.comparisons import retime
-from fedsim.comparisons.grouping import DATA, Comparison, Group, by, show, split, varies
+from fedsim.comparisons.differences import telling_keys
+from fedsim.comparisons.formats import from_template
+from fedsim.comparisons.grouping import DATA, Comparison, Group, by, split, varies
+from fedsim.comparisons.names import show
 from fedsim.comparisons.plots.curves import LABELS, View, curves_figure, y_label
 from fedsim.comparisons.plots.figures import partition_figure, style
 from fedsim.comparisons.plots.timeline import MAX_ROWS, end_of_first_rounds, first_exchanges, timeline_figure
@@ -23,7 +24,7 @@ MAX_PARTITIONS = 6
 MAX_TIMELINES = 12
 
 
-def render(table: Table, view: View, notes: list[str]) -> str:
+def render(table: Table, table_html: str, view: View) -> str:
     """The page's text."""
     comparison = table.comparison
     curves = []
@@ -34,20 +35,16 @@ def render(table: Table, view: View, notes: list[str]) -> str:
                 curves.append((LABELS[x], _embed(curves_figure(comparison, against_x))))
         partitions = _partitions(comparison)
         timeline = _timeline(comparison, view)
-    header, rows, numeric = table.cells()
     shared = {
         key: show(value)
         for group in comparison.groups
         for key, value in group.settings.items()
         if value is not None and not varies(comparison.groups, key)
     }
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
-    return template.render(
-        header=header,
-        rows=rows,
-        numeric=numeric,
-        notes=notes,
+    keys = ["algo", *telling_keys(comparison)]
+    return from_template(
+        "plots/report.html",
+        table=table_html,
         personal=any(name.startswith("personal_") for name in table.results),
         metric=y_label(comparison, view),
         curves=curves,
@@ -56,7 +53,7 @@ def render(table: Table, view: View, notes: list[str]) -> str:
         limits={"partitions": MAX_PARTITIONS, "timelines": MAX_TIMELINES, "clients": MAX_ROWS},
         shared=shared,
         runs=[
-            (printable(str(run.path)), group.describe(comparison.keys), run)
+            (printable(str(run.path)), comparison.describe(group, keys), run)
             for group in comparison.groups
             for run in group.runs
         ],
@@ -78,7 +75,9 @@ def _partitions(comparison: Comparison) -> list[tuple[str, str]]:
         for run in (run for group in groups for run in group.runs):
             picture = _partition_picture(run)
             if picture:
-                pictures.append((f"{groups[0].describe(keys)} seed={run.config.get('seed')}", picture))
+                pictures.append(
+                    (f"{comparison.describe(groups[0], keys)} seed={run.config.get('seed')}", picture)
+                )
                 break
         if len(pictures) == MAX_PARTITIONS:
             break
@@ -115,5 +114,5 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
     timelines = {}
     for group, run in shown.items():
         exchanges, until = first_exchanges(run, until)
-        timelines[printable(group.describe(comparison.keys))] = exchanges
+        timelines[printable(comparison.describe(group, ["algo", *telling_keys(comparison)]))] = exchanges
     return _embed(timeline_figure(timelines, until))
