@@ -55,7 +55,7 @@ def _device(name: str) -> torch.device:
 
 def _data_settings(run: StoredRun, flags: Mapping[str, Any]) -> ForTrained:
     kinds = types_of(DataSettings)
-    given = {}
+    given: dict[str, Any] = {}
     for key, value in flags.items():
         require(
             key in DATA_FLAGS, f"unknown setting {flag(key)}; eval takes {', '.join(map(flag, DATA_FLAGS))}"
@@ -65,6 +65,7 @@ def _data_settings(run: StoredRun, flags: Mapping[str, Any]) -> ForTrained:
     own = replace(stored_group(run.folder, DataSettings), task=run.task_spec, augment=False)
     source = given.pop("test_file", None) or run.given_dataset
     other = None if source is None else DataSettings(dataset=source).dataset
+    values: dict[str, Any]
     if other is None or (other == own.dataset and not flags.get("test_file")):
         values = vars(own) | {"dataset": other or run.own_dataset}
         return ForTrained(**values | given, description=run.description, purpose="own test")
