@@ -41,6 +41,14 @@ def telling_keys(comparison: Comparison) -> list[str]:
     return [key for key in comparison.keys[1:] if key in always or _matters(comparison, key)]
 
 
+def legend_keys(comparison: Comparison) -> list[str]:
+    """A picked value is no handicap, so only the table gives it, unless several are left."""
+    keys = telling_keys(comparison)
+    if len(split(comparison.groups, by(naming_keys(comparison)))) < len(comparison.groups):
+        return keys
+    return [key for key in keys if key not in comparison.picked]
+
+
 def usual_values(comparison: Comparison) -> dict[str, Any]:
     """Of the settings in which only a few groups stand out, the value that all the rest have."""
     groups = comparison.groups
@@ -60,9 +68,9 @@ def in_words(comparison: Comparison, key: str) -> str:
     commonest = max(parts, key=lambda value: len(parts[value]))
     parts.pop(_ABSENT, None)
     lead = f"{names.key(key)}="
-    if commonest is None:
-        del parts[None]
-    elif commonest is not _ABSENT:
+    if commonest in (None, _ABSENT):
+        parts.pop(None, None)
+    else:
         lead += names.value(key, commonest) + (", but " if len(parts) > 1 else "")
         del parts[commonest]
     return lead + "; ".join(
@@ -93,7 +101,8 @@ def _matters(comparison: Comparison, key: str) -> bool:
     groups = comparison.groups
     runs = comparison.runs
     if any(key in run.explicit for run in runs):
-        return varies(groups, key) or any(key not in group.settings for group in groups)
+        values = {group.settings.get(key) for group in groups}
+        return len(values) > 1
     if key == "warmup_epochs":
         # By default it is a share of the run's length.
         return False

@@ -18,6 +18,8 @@ from fedsim.runs.scores import Score
 
 _MOST_WITHOUT_FAMILIES = 10
 """With more algorithms than this, each family gets a heading."""
+_UNFEDERATED = "central"
+"""It has all the data in one place, so it is a yardstick for the others and no rival."""
 
 Row = Sequence[Group | None]
 """A group under each value that stands across the top."""
@@ -165,7 +167,8 @@ class _Arrangement:
 
     def _best(self, field: Field) -> list[Group]:
         """Only groups that were set the same problem compete, and a lone one wins nothing."""
-        groups = self.comparison.groups
+        groups = [group for group in self.comparison.groups if group.algo != _UNFEDERATED]
+        groups = groups or self.comparison.groups
         keys = [key for key in (*self.down, *self.across) if key in SCENARIO]
         # Where algorithms go down, each column is a contest of its own.
         if "algo" in self.down and varies(groups, "algo"):
@@ -185,6 +188,9 @@ class _Arrangement:
         if COUNT not in self.fields and self.seeds:
             count = self.seeds[0][0]
             notes.append("One seed." if count == 1 else f"Mean ± standard deviation over {count} seeds.")
+        algos = {group.algo for group in comparison.groups}
+        if _UNFEDERATED in algos and len(algos) > 2:
+            notes.append(f"The best but for {comparison.names.value('algo', _UNFEDERATED)} is in bold.")
         if STATUS not in self.fields:
             mixed = [group for group in comparison.groups if 0 < len(group.done) < len(group.runs)]
             for words, groups in split(mixed, status).items():

@@ -9,15 +9,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from fedsim.comparisons import formats, goal, grouping, picking, records, retime, selection, terminal
 from fedsim.comparisons.files import Place, check_report_name, write
 from fedsim.comparisons.identity import identify
 from fedsim.comparisons.layout import lay_out
 from fedsim.comparisons.names import Names
 from fedsim.comparisons.options import LISTS, CurveOptions, TableOptions, items, pairs
-from fedsim.comparisons.table import Table, settings_of
+from fedsim.comparisons.table import Table
 from fedsim.comparisons.text import printable
 from fedsim.errors import require
 from fedsim.network.settings import NetworkSettings
@@ -84,26 +82,23 @@ class Results:
     @property
     def table(self) -> pd.DataFrame:
         """A row for each experiment: the settings that differ, and each figure's `_mean` and `_std`."""
-        import pandas as pd
+        from fedsim.comparisons import frames
 
-        return pd.DataFrame(self._table.values())
+        return frames.of_groups(self._table)
 
     @property
     def runs(self) -> pd.DataFrame:
-        """A row for each run, with its last evaluation."""
-        import pandas as pd
+        """A row for each run: the settings that differ, its seed, status, path and last evaluation."""
+        from fedsim.comparisons import frames
 
-        return pd.DataFrame(
-            labels | {name: run.final(name) for name in run.metrics} for run, labels in self._labelled_runs()
-        )
+        return frames.of_runs(self._table.comparison)
 
     @property
     def metrics(self) -> pd.DataFrame:
-        """A row for each evaluation of each run."""
-        import pandas as pd
+        """A row for each evaluation of each run. `lr` is the setting, and `lr_logged` the schedule."""
+        from fedsim.comparisons import frames
 
-        frames = [pd.DataFrame(labels | run.metrics) for run, labels in self._labelled_runs()]
-        return pd.concat(frames, ignore_index=True)
+        return frames.of_evaluations(self._table.comparison)
 
     def run(self, **settings: Any) -> Run:
         """The one run with these settings, as in `results.run(algo="fedavg", seed=0).model()`."""
@@ -173,13 +168,6 @@ class Results:
 
     def _repr_html_(self) -> str:
         return formats.as_html(self._layout, self.notes)
-
-    def _labelled_runs(self) -> Iterator[tuple[records.Record, dict[str, Any]]]:
-        comparison = self._table.comparison
-        for group in comparison.groups:
-            for run in group.runs:
-                own = {"seed": run.config.get("seed", np.nan), "status": run.status, "path": str(run.path)}
-                yield run, settings_of(comparison, group, taken=own) | own
 
     def _view(self, options: Mapping[str, Any]) -> View:
         from fedsim.comparisons.plots.view import choose_view

@@ -30,12 +30,12 @@ class Progress:
         """Runs that wait for a pick are only counted."""
         first = {entry.point for entry in due}
         certain = [entry for entry in entries if entry.point in first or not entry.due]
-        self.say(f"The plan for {folder} ({tally(certain)}):")
         width = max(len(entry.folder.name) for entry in certain)
-        for entry in certain:
-            self.say(f"  {entry.folder.name:<{width}}  {_action(entry)}")
+        lines = [f"The plan for {folder} ({tally(certain)}):"]
+        lines += [f"  {entry.folder.name:<{width}}  {_action(entry)}" for entry in certain]
         if due and len(certain) < len(entries):
-            self.say("  (other seeds run only at picked values)")
+            lines.append("  (other seeds run only at picked values)")
+        self.say("\n".join(lines))
 
     def show_end(self, entry: Entry, number: int, total: int) -> None:
         """A run that was interrupted is only counted."""

@@ -25,7 +25,14 @@ def make_study():
     for (algo, partition), score in SCORES.items():
         for seed in (0, 1):
             flags = {"algo": algo, "partition": partition, "seed": seed}
-            make_run(f"runs/{algo}{score}{seed}", [50.0, score + 2.0 * seed], val=70.0, lr=0.1, **flags)
+            make_run(
+                f"runs/{algo}{score}{seed}",
+                [50.0, score + 2.0 * seed],
+                val=70.0,
+                lr=0.1,
+                extra={"lr": 0},
+                **flags,
+            )
             if not seed:
                 make_run(f"runs/{algo}{score}", [99.0, 99.0], val=60.0, lr=0.3, **flags)
 
@@ -67,6 +74,7 @@ def test_the_command_takes_the_same_choices_as_the_call(capsys):
 
 def test_bold_is_for_the_best_of_those_with_the_same_problem_and_no_diverged_seed():
     make_study()
+    make_run("runs/pooled", [99.0], partition="iid", lr=0.1, config={"algo": "central"})
     make_run("runs/lucky", [95.0], algo="fedprox", partition="iid", lr=0.1)
     make_run("runs/lost", [5.0], "diverged", algo="fedprox", partition="iid", lr=0.1, seed=1)
     rows, footnotes = cells(where={"lr": 0.1}, show="acc")
@@ -186,11 +194,13 @@ def test_frames_figures_and_notebook_displays():
     assert results.runs.groupby(["algo", "partition"])["test_acc"].min().to_dict() == SCORES
     assert results.metrics.query("round == 2")["test_acc"].tolist() == [50] * 8
     assert fedsim.Run(results.runs["path"][0]).config["lr"] == 0.1
+    assert {*results.runs["lr"], *results.metrics["lr"]} == {0.1} and not results.metrics["lr_logged"].any()
     page = results._repr_html_()
     assert "&lt;b&gt;$x$" in page and "<strong>81.00 ± 1.41</strong>" in page
     figure = results.plot(x="round")
     figure.set_size_inches(3, 2)
     assert [axes.get_title() for axes in figure.axes] == ["IID", "Dirichlet(0.1)"]
+    assert [text.get_text().strip() for text in figure.legends[0].texts] == ["<b>$x$", "SCAFFOLD"]
     figure.savefig("curves.pdf")
     assert b"Type3" not in Path("curves.pdf").read_bytes()
 

@@ -209,7 +209,7 @@ def _draw(axes: Axes, group: Group, view: View, place: int | None) -> None:
     if done:
         x, mean, std = band(done, view)
         if place is None:
-            axes.plot(x, mean, color=colour, lw=0.6, zorder=1)
+            axes.plot(x, mean, color=colour, lw=0.6, marker="." if len(x) == 1 else "", zorder=1)
         else:
             # Staggered markers keep lines apart in black and white, and show a curve of one point.
             every = max(1, len(x) // 6)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedsim.comparisons.differences import naming_keys, telling_keys, usual_values
+from fedsim.comparisons.differences import naming_keys, legend_keys, usual_values
 from fedsim.comparisons.grouping import DATA, SCENARIO, Comparison, Group, by, split, varies
 from fedsim.comparisons.text import printable
 
@@ -60,7 +60,7 @@ def legend_labels(comparison: Comparison, key: str | None) -> dict[Group, str]:
     """
     panels = panels_of(comparison, key)
     in_titles = _title_keys(comparison, [panel.groups for panel in panels])
-    keys = [each for each in telling_keys(comparison) if each not in in_titles]
+    keys = [each for each in legend_keys(comparison) if each not in in_titles]
     usual = usual_values(comparison)
     with_algo = key != "algo" and varies(comparison.groups, "algo")
     places = {group: panel.name for panel in panels for group in panel.groups}
@@ -100,14 +100,14 @@ def _title_keys(comparison: Comparison, parts: list[list[Group]]) -> list[str]:
     """The differing settings that have one value throughout each panel."""
     if len(parts) == 1:
         return []
-    keys = [key for key in telling_keys(comparison) if len(split(comparison.groups, by([key]))) > 1]
+    keys = [key for key in legend_keys(comparison) if len(split(comparison.groups, by([key]))) > 1]
     return [key for key in keys if all(len(split(part, by([key]))) == 1 for part in parts)]
 
 
 def _methods(comparison: Comparison, panels: list[Panel], across_algos: bool) -> list[list[Group]]:
     """The groups of each line in the legend: at most one from each panel."""
     families = [comparison.groups] if across_algos else split(comparison.groups, by(["algo"])).values()
-    keys = telling_keys(comparison)
+    keys = legend_keys(comparison)
     methods: list[list[Group]] = []
     for family in families:
         members = set(family)
