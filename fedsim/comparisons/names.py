@@ -88,7 +88,11 @@ class Names:
     ) -> None:
         """`own` has the user's names, under what they replace."""
         self._values: dict[str, set[Any]] = {}
+        self._files: set[str] = set()
+        """The labels of bare CSV files, which name no data set. `local.csv` may be any algorithm's."""
         for values in settings:
+            if "dataset" not in values:
+                self._files.add(values["algo"])
             for key, value in values.items():
                 self._values.setdefault(key, set()).add(value)
         texts = [text for values in self._values.values() for value in values for text in spellings(value)]
@@ -121,7 +125,7 @@ class Names:
         return f"{self.key(key)}={text}"
 
     def _usual(self, key: str, text: str) -> str:
-        built_in = _built_in(text) if key == "algo" else None
+        built_in = _built_in(text) if key == "algo" and text not in self._files else None
         if built_in:
             return PAPERS_NAMES.get(text, built_in.__name__)
         if key == "partition":

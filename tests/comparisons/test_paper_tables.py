@@ -143,6 +143,12 @@ def test_a_slip_is_refused(keywords, message):
         fedsim.compare(**keywords)
 
 
+def test_a_bare_file_keeps_its_own_name():
+    Path("runs").mkdir()
+    Path("runs/local.csv").write_text("round,loss\n1,0.5\n")
+    assert cells()[0][1][0] == "local"
+
+
 def test_every_built_in_has_a_family_and_no_name_is_left_over():
     assert PAPERS_NAMES.keys() <= set(algorithms.shipped())
     assert {family_of(algo) for algo in algorithms.shipped()} == set(FAMILIES[:-1])

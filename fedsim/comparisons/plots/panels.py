@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedsim.comparisons.differences import naming_keys, legend_keys, usual_values
+from fedsim.comparisons.differences import legend_keys, naming_keys, usual_values
 from fedsim.comparisons.grouping import DATA, SCENARIO, Comparison, Group, by, split, varies
 from fedsim.comparisons.text import printable
 
