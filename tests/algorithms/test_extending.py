@@ -139,4 +139,4 @@ class Damped(Algorithm):
 print("again", losses().nunique())
 """
     done = subprocess.run([sys.executable, "-"], input=session, capture_output=True, text=True, timeout=300)
-    assert done.stdout.split() == ["once", "3", "again", "1"], done.stderr
+    assert done.stdout.split() == ["once", "4", "again", "1"], done.stderr

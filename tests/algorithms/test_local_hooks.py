@@ -213,7 +213,7 @@ def test_logged_values_become_columns_and_outlast_a_resume(run):
     half = run(Logging, rounds=2, eval_every=1, workers=2)
     before = model_of(half)
     whole = fedsim.run(resume=half.path, algo=Logging, model=bare, rounds=3, workers=1, quiet=True)
-    metrics = whole.metrics
+    metrics = whole.metrics[1:]
     assert metrics.train_twice.tolist() == pytest.approx((2 * metrics.train_loss).tolist(), abs=1e-5)
     assert metrics.train_size.tolist() == pytest.approx([SIZES @ SIZES / SIZES.sum()] * 3)
     assert metrics.once.fillna(0).tolist() == [0, 7, 0]

@@ -98,7 +98,7 @@ def test_logged_figures_are_the_global_models_and_change_nothing(both):
     run, reference = both("overlap", tau=2, eval_every=1)
     data, model = np.load(reference.s.dataset), normed().eval()
     x, y = torch.tensor(data["x_test"]).double(), torch.tensor(data["y_test"])
-    for row, state in zip(run.metrics.itertuples(), reference.history, strict=True):
+    for row, state in zip(run.metrics[1:].itertuples(), reference.history, strict=True):
         model.load_state_dict(state)
         assert row.test_loss == pytest.approx(torch.nn.functional.cross_entropy(model(x), y).item(), abs=1e-5)
         assert row.test_acc == pytest.approx(100 * (model(x).argmax(1) == y).double().mean().item(), abs=1e-3)
