@@ -10,7 +10,8 @@ from fedsim.algorithms.fedavg import FedAvg
 from fedsim.errors import BadInput
 from fedsim.settings.run import _FIRST_FLAGS, GROUPS, TYPES, resolve
 
-NEWER = sorted(TYPES.keys() - _FIRST_FLAGS.split())
+# `init` is a hook, so no algorithm has such a flag.
+NEWER = sorted(TYPES.keys() - {*_FIRST_FLAGS.split(), "init"})
 
 
 def with_flag(name):
