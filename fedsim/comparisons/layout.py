@@ -190,7 +190,7 @@ class _Arrangement:
             notes.append("One seed." if count == 1 else f"Mean ± standard deviation over {count} seeds.")
         algos = {group.algo for group in comparison.groups}
         if _UNFEDERATED in algos and len(algos) > 2:
-            notes.append(f"The best but for {comparison.names.value('algo', _UNFEDERATED)} is in bold.")
+            notes.append(f"Bold marks the best, apart from {comparison.names.value('algo', _UNFEDERATED)}.")
         if STATUS not in self.fields:
             mixed = [group for group in comparison.groups if 0 < len(group.done) < len(group.runs)]
             for words, groups in split(mixed, status).items():

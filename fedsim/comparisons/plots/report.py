@@ -111,8 +111,9 @@ def _timeline(comparison: Comparison, view: View) -> str | None:
         return None
 
     until = float(np.quantile(ends, 0.75, method="higher"))
+    keys = ["algo", *telling_keys(replace(comparison, is_timed=True))]
     timelines = {}
     for group, run in shown.items():
         exchanges, until = first_exchanges(run, until)
-        timelines[printable(comparison.describe(group, ["algo", *telling_keys(comparison)]))] = exchanges
+        timelines[printable(comparison.describe(group, keys))] = exchanges
     return _embed(timeline_figure(timelines, until))
