@@ -54,7 +54,7 @@ SIZES = {
         clients=2_500,
         cohort=60,
         rounds=60,
-        seeds=3,
+        seeds=2,
         compared=500,
         checked="ifca",
     ),

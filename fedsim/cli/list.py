@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from fedsim.cli import flags
 from fedsim.cli.parser import read_options, wants_help
+from fedsim.comparisons.names import FAMILIES
 from fedsim.data.settings import DATASETS, PARTITIONS
 from fedsim.errors import BadInput
 from fedsim.models.catalog import MODELS
@@ -13,8 +14,6 @@ from fedsim.settings import algorithms
 from fedsim.settings.sources import shipped_configs
 from fedsim.tasks.settings import TASKS
 from fedsim.util.names import choose
-
-_FIRST_FAMILIES = ("Local SGD", "Federated averaging", "Local objectives", "Personalised")
 
 
 def main(argv: list[str]) -> int:
@@ -37,7 +36,7 @@ def main(argv: list[str]) -> int:
 
 
 def _algorithms() -> str:
-    families: dict[str, list[str]] = {family: [] for family in _FIRST_FAMILIES}
+    families: dict[str, list[str]] = {family: [] for family in FAMILIES}
     yours: list[str] = []
     for name in algorithms.files():
         try:
