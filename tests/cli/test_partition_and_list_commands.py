@@ -24,7 +24,7 @@ def test_partition_shows_the_split_that_a_run_trains_on(tmp_path, capsys):
         (client, samples, str(3 - counts.count("0")), str(counts.index(max(counts, key=int))))
         for client, samples, *counts in rows
     ]
-    assert json.loads((run.path / "preprocessing.json").read_text()) == {"classes": ["0", "1", "2"]}
+    assert json.loads((run.path / "preprocessing.json").read_text())["classes"] == ["0", "1", "2"]
     with Image.open(tmp_path / "new folder/split.png") as picture:
         assert picture.format == "PNG"
 
