@@ -8,16 +8,17 @@ from fedsim.algorithm import Algorithm, Clients, Defaults, Message, Server, boun
 class QFedAvg(Algorithm):
     """q-FedAvg: clients that the global model serves badly count for more.
 
-        x <- x + sum(F_i^q * d_i) / sum(F_i^q + q * F_i^(q - 1) * |d_i|^2 / lr)
+        x <- x + sum(F_i^q * d_i) / sum(F_i^q + q * F_i^(q - 1) * |d_i|^2 / lr_i)
 
     F_i is the loss of x on all of the client's training data, and d_i = x_i - x.
+    lr_i is the client's reach over its steps. For the paper's plain SGD, that is its mean rate.
     Li et al., "Fair resource allocation in federated learning" (2020).
     https://arxiv.org/abs/1905.10497
     """
 
     family: ClassVar[str] = "Server rules"
     defaults: ClassVar[Defaults] = {"weighting": "uniform", "keep_momentum": False, "topology": "server"}
-    needs_sgd: ClassVar[bool] = True
+    needs_reach: ClassVar[bool] = True
 
     q: float = bounded(0.1, at_least=0)
     """The weight of fairness; 0 is FedAvg with equal weights."""
@@ -32,8 +33,10 @@ class QFedAvg(Algorithm):
         delta = clients.x - server.x
         loss = clients.state["loss"]
         weight = loss**self.q
-        curvature = self.q * weight / loss * delta.norm(dim=1, keepdim=True).square()
+        # Momentum lengthens d_i. Against the bare rate, that would pass for curvature and cut the step.
+        rate = clients.reach / clients.steps
+        curvature = self.q * weight / loss * delta.norm(dim=1, keepdim=True).square() / rate
         return {"delta": delta.mul_(weight), "weight": weight, "curvature": curvature}
 
     def update(self, server: Server, mean: Message) -> None:
-        server.x += mean["delta"] / (mean["weight"] + mean["curvature"] / server.lr)
+        server.x += mean["delta"] / (mean["weight"] + mean["curvature"])

@@ -39,6 +39,8 @@ class ServerRules(Reference):
         if self.name == "qfedavg":
             q = self.s.q
             losses = {i: self.whole_loss(i).item() + 1e-10 for i in x}
+            if self.s.momentum:
+                lr = self.mean(reach) / self.s.tau
             # As the paper has it, with the Lipschitz constant 1 / lr.
             steps = {i: -d[i] / lr for i in x}
             bounds = [q * losses[i] ** (q - 1) * steps[i].square().sum() + losses[i] ** q / lr for i in x]
@@ -89,6 +91,11 @@ def test_each_rule_through_a_resume(given, tmp_path, algo, engine):
     assert_same(torch.load(run.path / "model.pt"), reference.run())
     if algo == "fedexp" and engine == "tuned":
         assert max(reference.rates) > 1
+
+
+def test_without_momentum_qfedavg_is_the_papers_rule(given, tmp_path):
+    given |= FLAGS["qfedavg"] | {"algo": "qfedavg", "momentum": 0.0, "nesterov": False, "workers": 1}
+    assert_same(trained(tmp_path / "run", given), ServerRules(given, tmp_path).run())
 
 
 @pytest.mark.parametrize(("algo", "off"), [("qfedavg", {"q": 0}), ("mimelite", {"server_momentum": 0})])
