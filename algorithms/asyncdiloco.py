@@ -21,6 +21,9 @@ class AsyncDiLoCo(DiLoCo):
     family: ClassVar[str] = "Asynchronous"
     order: ClassVar[type[Order]] = Asynchronous
 
+    # Messages are about a round old. With ten clients, DiLoCo's 0.9 then makes the model oscillate.
+    outer_momentum: float = bounded(0.5, at_least=0, below=1)
+    """The Nesterov momentum of the outer step."""
     staleness: str = "constant"
     buffer: int | None = bounded(None, above=0)
     """B, the arrivals between two moves of the momentum (default: --clients)."""

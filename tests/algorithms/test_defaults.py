@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fedsim.algorithm import Clients, Server
+from fedsim.algorithms.asyncdiloco import AsyncDiLoCo
 from fedsim.algorithms.feddyn import FedDyn
 from fedsim.settings import algorithms
 from fedsim.settings.run import resolve
@@ -44,3 +45,23 @@ def test_feddyns_default_does_not_oscillate_as_the_papers_does():
     assert path == sorted(path, reverse=True)
     # Once h has settled, a round is a gradient step of size 1 / alpha.
     assert path[-1] / path[-2] == pytest.approx(1 - 0.01 / FedDyn().alpha, abs=1e-3)
+
+
+def distance_after_stale_messages(algorithm, clients):
+    """Clients report in turn, and each reaches the optimum 0 from the model that it downloaded."""
+    server = Server(torch.ones(1), clients=clients)
+    algorithm.init(None, server)
+    downloaded = torch.ones(clients, 1)
+    path = []
+    for arrival in range(60 * clients):
+        server.round = arrival
+        algorithm.update(server, {"delta": -downloaded[arrival % clients]})
+        downloaded[arrival % clients] = server.x
+        path.append(server.x.abs().item())
+    return max(path[-10 * clients :])
+
+
+@pytest.mark.parametrize("clients", [10, 50])
+def test_async_dilocos_default_settles_where_dilocos_momentum_does_not(clients):
+    assert distance_after_stale_messages(AsyncDiLoCo(outer_momentum=0.9), clients) > 1
+    assert distance_after_stale_messages(AsyncDiLoCo(), clients) < 0.01

@@ -94,12 +94,12 @@ def test_each_rule_equals_its_event_loop(timed, run, tmp_path, flags):
             id="FedAsync with M = 1 is FedBuff with B = 1",
         ),
         pytest.param(
-            {"algo": "asyncdiloco", "rounds": 18, "schedule": "constant"},
+            {"algo": "asyncdiloco", "rounds": 18, "schedule": "constant", "outer_momentum": 0.9},
             {"algo": "diloco", "rounds": 3, "schedule": "constant", "topology": "server"},
             id="delayed Nesterov with B = N and equal times is DiLoCo",
         ),
         pytest.param(
-            {"algo": "asyncdiloco", "concurrency": 1, "buffer": 1},
+            {"algo": "asyncdiloco", "concurrency": 1, "buffer": 1, "outer_momentum": 0.9},
             {"algo": "diloco", "cohort": 1, "topology": "server"},
             id="delayed Nesterov with B = 1 is Nesterov at every arrival",
         ),
