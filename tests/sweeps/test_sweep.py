@@ -120,6 +120,18 @@ def test_by_default_every_algorithm_but_sync_does_the_same_local_work():
     assert [name for name in work if work[name] != work["localsgd"]] == ["sync"]
 
 
+@pytest.mark.parametrize("config", ["all-algorithms", "all-algorithms-full"])
+def test_the_benchmark_gives_every_algorithm_the_same_local_work(config):
+    runs = [
+        point.settings.flat() for point in points("--config", config, "--seed", "0", "--partition", "iid")
+    ]
+    assert {run["algo"] for run in runs} == set(algorithms.shipped())
+    work = {(run["epochs"] + (run.get("finetune") or 0), run["batch_size"], run["clients"]) for run in runs}
+    assert len(work) == 1
+    steps = {run["tau"] * (1 + run.get("head_epochs", 0)) for run in runs if run["algo"] != "sync"}
+    assert len(steps) == 1
+
+
 def test_the_shipped_study(capsys):
     runs = {
         (run["algo"], run["partition"] == "iid", run["seed"])
