@@ -115,6 +115,19 @@ def test_a_pass_without_a_gradient_reads_images_in_any_memory_order(cpu_kernels,
             assert torch.equal(stacked(layer, [view, kernel, bias]), expected)
 
 
+def test_a_second_pass_on_a_batch_sees_a_change_to_it_and_its_own_padding(cpu_kernels):
+    tensors = operands(2, 3, 3, 6, (8, 8), (3, 3))
+    images = tensors[0].requires_grad_(False)
+    for factor, padding in [(2, 0), (3, 0), (None, 1)]:
+
+        def layer(*own, padding=padding):
+            return F.max_pool2d(F.conv2d(*own, padding=padding), 2)
+
+        if factor:
+            images *= factor
+        assert_same(stacked(layer, tensors), layer, tensors)
+
+
 def test_numpys_numbers_serve_as_settings(cpu_kernels):
     def layer(*own):
         return F.max_pool2d(F.conv2d(*own, padding=(np.int32(1), np.int32(1))), 2)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fedsim.engine.stacked.cpu import narrow, sparse
 from fedsim.engine.stacked.cpu.images import Frame, corners, output_size
@@ -16,6 +17,8 @@ from fedsim.engine.stacked.cpu.narrow import LANES, largest
 
 _MOSTLY = 0.8
 """A wide layer's own backward pass wins if this much of its gradient is not zero, as before BatchNorm."""
+_copies = WeakIdKeyDictionary()
+"""Each input's latest framed copy, for as long as the input lives."""
 
 
 def conv2d(
@@ -46,6 +49,14 @@ def _channels_last(images: Tensor) -> Tensor:
     return images.movedim(2, 4).to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
 
+def _framed(images: Tensor, frame: Frame) -> Tensor:
+    """A step's further gradients get the same batch, and so share its copy."""
+    state = frame, images._version
+    if images not in _copies or _copies[images][0] != state:
+        _copies[images] = state, frame.holding(images)
+    return _copies[images][1]
+
+
 class _Pooled(torch.autograd.Function):
     """The gradient goes either to `whole`, the convolution's output, or straight to its operands."""
 
@@ -70,7 +81,7 @@ class _Pooled(torch.autograd.Function):
         places = kernel.new_empty(*values.shape[:4], around.channels)
         flat = None
         if whole is None:
-            flat = frame.holding(images)
+            flat = _framed(images, frame)
             narrow.convolve(frame.whole(flat), kernel, bias, values, places)
         else:
             _pool(clients * batch, values, places, _channels_last(whole), *_blocks(around))
