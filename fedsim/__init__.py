@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedsim.comparisons.results import Results, compare
     from fedsim.trained.run import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Algorithm",
     "BadInput",
