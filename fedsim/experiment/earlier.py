@@ -66,7 +66,7 @@ def stored_group(folder: RunFolder, group: type[Group]) -> Group:
 def data_settings(settings: RunSettings) -> DataSettings:
     """How a run reads its data: with its model's tokenizer, and as the run that it starts from did."""
     data = settings.data.for_model(settings.model.model)
-    earlier = settings.model.init and init.run_of(settings.model.init)
+    earlier = settings.first_weights and init.run_of(settings.first_weights)
     if not earlier:
         return data
     return ForTrained(**vars(data), description=description_of(RunFolder(earlier), data.dataset))

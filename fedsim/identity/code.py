@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import require
-from fedsim.identity import syntax
+from fedsim.identity import contents, syntax
 from fedsim.identity.files import Files
 from fedsim.identity.objects import Objects, home_of
+from fedsim.models import hub
 from fedsim.util import pinning, usercode
 from fedsim.util.names import normalise_name
 
@@ -19,7 +20,7 @@ class Code:
     """The user's code at one moment. A process that unpickles it runs the files as they were then."""
 
     digests: dict[str, str] = field(default_factory=dict)
-    """Under `algo`, `model` and `dataset`, for those that hold code of the user's."""
+    """Under each setting that names code or a file of the user's, such as `algo`. Data has its own."""
     texts: dict[Path, bytes] = field(default_factory=dict, repr=False)
     """The files that the digests were taken from."""
 
@@ -34,6 +35,9 @@ def read_code(specs: Mapping[str, Any]) -> Code:
     importlib.invalidate_caches()
     code = Code()
     for key, spec in specs.items():
+        pretrained = hub.local_files(spec) if key == "model" else []
+        if pretrained:
+            code.digests[key] = syntax.digest([contents.of_file(file) for file in pretrained])
         if not usercode.is_reference(spec):
             continue
         with usercode.user_errors(f"cannot read the code of {usercode.describe(spec)}"):

@@ -31,6 +31,14 @@ def resolve(spec: str) -> str:
     return spec
 
 
+def local_files(spec: Any) -> list[Path]:
+    """Those that the model is built from, if it is a folder of the user's."""
+    if not is_pretrained(spec) or not os.path.isabs(spec.partition(":")[2]):
+        return []
+    folder = Path(spec.partition(":")[2])
+    return sorted(file for pattern in _FILES for file in folder.glob(pattern))
+
+
 def prefetch(spec: Any, quiet: bool) -> None:
     """Download without torch, where the user sees the progress and no timeout applies."""
     if is_pretrained(spec) and not _lacks_tag(spec):

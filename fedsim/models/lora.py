@@ -85,6 +85,13 @@ def mark_own_base(model: nn.Module, new: set[str]) -> None:
     mark_as_base(weight for name, weight in named if weight in frozen and name not in new)
 
 
+def forget_base(model: nn.Module) -> None:
+    """peft would load the adapter onto the base that its config names, which now has other weights."""
+    found = _with_adapter(model)
+    for config in found[1].peft_config.values() if found else ():
+        config.base_model_name_or_path = None
+
+
 def has_adapter(model: nn.Module) -> bool:
     return _with_adapter(model) is not None
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedsim.adapter.frozen import is_base, unmark_as_base
 from fedsim.errors import BadInput, require
+from fedsim.models import lora
 
 State = dict[str, Any]
 
@@ -84,6 +85,8 @@ def load(model: nn.Module, state: State, source: Path, new_outputs: int | None =
     require(not found, f"{source} does not fit the model: {'; '.join(found)}")
     require(values, f"{source} has only an output layer, and that is for another number of outputs")
     model.load_state_dict(values, strict=False)
+    if any(is_base(own[name]) for name in values):
+        lora.forget_base(model)
     # The model's own function no longer gives these, so a run must save them.
     unmark_as_base(own[name] for name in values)
     return sorted({_BY_PEFT.sub("", f"{layer}.").rstrip(".") for layer in fresh})

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import tempfile
 import time
 import tomllib
@@ -185,6 +186,10 @@ class RunFolder:
 
     def write_preprocessing(self, facts: Row) -> None:
         self._write("preprocessing.json", json.dumps(facts, indent=1) + "\n")
+
+    def write_copy(self, file: Path, name: str) -> None:
+        with file.open("rb") as original, self.claim.replacing(name) as copy:
+            shutil.copyfileobj(original, copy)
 
     def read_preprocessing(self) -> dict[str, Any]:
         """Empty for a run of format 1."""

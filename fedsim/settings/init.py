@@ -1,13 +1,12 @@
 """--init: the file of weights that it names, and the settings that a new run takes over from an old one."""
 
-import hashlib
 import json
 from dataclasses import fields
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedsim.errors import BadInput, require
+from fedsim.identity import contents
 from fedsim.models import catalog
 from fedsim.models.settings import PretrainedSettings, SizeSettings
 from fedsim.settings.sources import Values, read_config
@@ -17,6 +16,9 @@ _DATA = (
     *("dataset", "task", "label", "client_column", "text_column", "ignore_columns", "test_file", "tokenizer"),
     *("context", "image_size", "data_dir", "val_fraction", "train_samples", "test_samples"),
 )
+_COPY_OF_A_RUNS = "init_model.pt"
+"""The run that keeps it has taken over that run's preprocessing, and so can stand in for it."""
+_COPIES = (_COPY_OF_A_RUNS, "init.pt", "init.safetensors")
 
 
 def weights_file(init: str) -> Path:
@@ -34,17 +36,24 @@ def weights_file(init: str) -> Path:
 def run_of(init: str) -> Path | None:
     """The folder of the run that these weights come from, unless they are a file on its own."""
     file = weights_file(init)
-    return file.parent if _is_run(file.parent) and file.name in ("model.pt", "model_swa.pt") else None
+    is_a_runs = file.name in ("model.pt", "model_swa.pt", _COPY_OF_A_RUNS) and _is_run(file.parent)
+    return file.parent if is_a_runs else None
 
 
 def digest(init: str) -> str:
     """Tells these weights from any others, wherever they lie."""
-    file = weights_file(init)
-    try:
-        status = file.stat()
-        return _digest(file, (status.st_ino, status.st_size, status.st_mtime_ns))
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}") from error
+    return contents.of_file(weights_file(init))
+
+
+def name_of_copy(init: str) -> str:
+    """In the folder of a run that starts from these weights."""
+    if run_of(init):
+        return _COPY_OF_A_RUNS
+    return "init.safetensors" if init.endswith(".safetensors") else "init.pt"
+
+
+def copy_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _COPIES if (folder / name).is_file()), None)
 
 
 def inherited(init: str, given: Values) -> Values:
@@ -79,10 +88,3 @@ def is_in_memory(spec: Any) -> bool:
 
 def _is_run(folder: Path) -> bool:
     return (folder / "run.json").is_file() and (folder / "config.toml").is_file()
-
-
-@cache
-def _digest(file: Path, version: tuple[int, ...]) -> str:
-    """A sweep asks for each of its runs, and the file may be large."""
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()[:16]

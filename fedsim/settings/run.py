@@ -13,10 +13,12 @@ from fedsim.identity.code import Code, read_code
 from fedsim.models import catalog
 from fedsim.models.settings import PretrainedSettings, SizeSettings
 from fedsim.network.settings import NetworkSettings
-from fedsim.orders import order_of
+from fedsim.orders import Gossip, order_of
+from fedsim.orders.graph import GRAPHS
 from fedsim.orders.named import NAMED, with_order
 from fedsim.settings import algorithms, init, tasks
 from fedsim.settings.combinations import check_combination
+from fedsim.settings.files import FILES
 from fedsim.settings.groups import (
     EngineSettings,
     ModelSettings,
@@ -107,6 +109,8 @@ class RunSettings:
     engine: EngineSettings
     output: OutputSettings
     trackers: TrackerSettings
+    init_copy: str | None = None
+    """A resumed run's own copy of the weights of --init, if those have gone or changed."""
 
     @property
     def algorithm(self) -> Algorithm:
@@ -117,16 +121,32 @@ class RunSettings:
         """The algorithm's short name."""
         return usercode.describe(self.algo).rpartition(":")[2].lower()
 
+    @property
+    def first_weights(self) -> str | None:
+        """Where to read what --init names."""
+        return self.init_copy or self.model.init
+
+    @property
+    def sources(self) -> Values:
+        """Each setting that is given and may name the user's code, or a file other than data."""
+        order = order_of(self.algorithm)
+        named = {
+            "algo": self.algo if usercode.is_reference(self.algo) else algorithms.find(self.algo)[1],
+            "model": self.model.model,
+            "dataset": self.data.dataset,
+            "aggregate": self.stages.aggregate,
+            "task": self.data.task,
+            "init": self.first_weights,
+            "graph": order.graph if isinstance(order, Gossip) and order.graph not in GRAPHS else None,
+            "profiles": self.network.profiles,
+        }
+        return {key: source for key, source in named.items() if source is not None}
+
     def with_code(self) -> "RunSettings":
-        """These settings, bound to the user's code and the weights of --init as they are now."""
-        algo = self.algo if usercode.is_reference(self.algo) else algorithms.find(self.algo)[1]
-        specs = {"algo": algo, "model": self.model.model, "dataset": self.data.dataset}
-        specs["aggregate"] = self.stages.aggregate
-        if self.data.task is not None:
-            specs["task"] = self.data.task
-        code = read_code(specs)
-        if self.model.init:
-            code.digests["init"] = init.digest(self.model.init)
+        """These settings, bound to the user's code and files as they are now."""
+        sources = self.sources
+        code = read_code({key: source for key, source in sources.items() if key not in FILES})
+        code.digests.update({key: FILES[key](source) for key, source in sources.items() if key in FILES})
         return replace(self, code=code)
 
     def flat(self) -> Values:

@@ -129,9 +129,9 @@ def build_problem(experiment: Experiment, device: torch.device, module: nn.Modul
 
 def _load_first_weights(experiment: Experiment, module: nn.Module) -> tuple[str, ...]:
     """Those of --init. Returns the layers that keep their random ones."""
-    if not experiment.settings.model.init:
+    if not experiment.settings.first_weights:
         return ()
-    file = init.weights_file(experiment.settings.model.init)
+    file = init.weights_file(experiment.settings.first_weights)
     dataset = experiment.dataset
     # With another vocabulary, every token would mean something else.
     outputs = None if dataset.task == "language" else dataset.outputs

@@ -41,7 +41,7 @@ class Entry:
     """As a `Run` has it, or `new`."""
     message: str = ""
     outdated: Path | None = None
-    """For a new run: an earlier one that has its settings, but may have had other code or samples."""
+    """For a new run: an earlier one that has its settings, but may have had other code, files or samples."""
 
     @property
     def due(self) -> bool:

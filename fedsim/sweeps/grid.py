@@ -142,9 +142,7 @@ def _with_code(points: list[Point]) -> Iterator[Point]:
     codes: dict[tuple[Any, ...], Code] = {}
     for point in points:
         settings = point.settings
-        data = settings.data
-        model = settings.model
-        places = (settings.algo, model.model, model.init, data.dataset, data.task, settings.stages.aggregate)
+        places = tuple(settings.sources.items())
         if places not in codes:
             codes[places] = settings.with_code().code
         yield replace(point, settings=replace(settings, code=codes[places]))

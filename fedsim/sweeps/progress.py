@@ -62,7 +62,7 @@ def tally(entries: list[Entry]) -> str:
 
 def _action(entry: Entry) -> str:
     if entry.outdated:
-        return f"run ({entry.outdated.name} is not known to have this code and these samples)"
+        return f"run ({entry.outdated.name} is not known to have this code, these files and these samples)"
     if entry.status == "new":
         return "run"
     if entry.status == "running":

@@ -1,7 +1,6 @@
 """Building a finished run's model again, from its folder."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cached_property
@@ -131,18 +130,17 @@ class StoredRun:
             isinstance(client, int | np.integer) and 0 <= client < clients,
             f"the clients of {path} are numbered from 0 to {clients - 1}, and {client!r} is none of them",
         )
-        if self.info.get("classifies"):
-            warnings.warn(
-                "the personal scores of this run come from its algorithm's `classify`, such as the nearest "
-                "prototype; this model uses its own head",
-                stacklevel=5,
-            )
+        require(
+            not self.info.get("classifies"),
+            f"the clients of {path} predict by its algorithm's `classify`, such as the nearest prototype, so "
+            "no model alone gives their scores; their weights are in model_personal.pt",
+        )
         file = path / "model_personal.pt"
         if file.is_file():
             # A client that never trained has only the global model.
             return weights.read(file).get(str(client), {})
         require(
-            self.info.get("classifies") or "personal_loss" not in Run(path).columns(),
+            "personal_loss" not in Run(path).columns(),
             f"{path} has no {file.name}; clients' whole models are saved only up to 1 GiB together",
         )
         return {}

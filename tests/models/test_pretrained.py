@@ -18,10 +18,11 @@ from fedsim import Run
 from fedsim.engine.engines import Plain, Tuned
 from fedsim.errors import BadInput
 from fedsim.launch.launch import launch
-from fedsim.models import catalog
+from fedsim.models import catalog, weights
 from fedsim.models.lora import adapter_files
 from fedsim.models.samples import Samples
 from fedsim.models.settings import PretrainedSettings
+from fedsim.settings.run import resolve
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -78,7 +79,8 @@ def moved(model):
 
 
 def test_a_run_with_lora_loads_with_peft_and_scores_as_it_logged(tmp_path, hub):
-    flags = {"model": f"hf:{hub.bert}", "lora": 2, "algo": "fedavg", "lr": 0.02, "rounds": 3, "tau": 2}
+    pretrained = shutil.copytree(hub.bert, tmp_path / "pretrained")
+    flags = {"model": f"hf:{pretrained}", "lora": 2, "algo": "fedavg", "lr": 0.02, "rounds": 3, "tau": 2}
     where = {"workers": 1, "device": "cpu", "precision": "fp32", "out": str(tmp_path / "run")}
     folder = launch(tokens(tmp_path, **flags, **where)).folder
 
@@ -97,6 +99,22 @@ def test_a_run_with_lora_loads_with_peft_and_scores_as_it_logged(tmp_path, hub):
     torch.testing.assert_close(
         Run(folder).model()(data["x_test"]), model(torch.tensor(data["x_test"])).logits
     )
+
+    # With other weights in its folder it is another model, to a sweep too.
+    assert resolve(flags).with_code().code.digests == info(folder)["code"]
+    transformers.AutoModel.from_config(base.config).save_pretrained(pretrained)
+    assert resolve(flags).with_code().code.digests != info(folder)["code"]
+    with pytest.raises(BadInput, match="not those that this run adapted"):
+        Run(folder).model(model=flags["model"])
+
+
+def test_an_adapter_names_no_base_whose_weights_were_replaced(tmp_path, hub):
+    tuned = catalog.build_for(f"hf:{hub.gpt2}", TEXT, 0)
+    model = catalog.build_for(f"hf:{hub.gpt2}", TEXT, 0, pretrained=PretrainedSettings(lora=2))
+    for state, base in ((moved(model), str(hub.gpt2)), (moved(tuned), None)):
+        weights.load(model, state, tmp_path)
+        config = json.loads(adapter_files(model, {})["adapter_config.json"])
+        assert config["base_model_name_or_path"] == base
 
 
 def test_an_adapter_on_an_earlier_runs_weights_starts_from_them_and_saves_them(tmp_path):

@@ -183,7 +183,7 @@ def test_a_graphs_file_is_found_from_any_folder_and_may_not_change(lab, monkeypa
     run = lab.run("dpsgd", graph="edges.txt", model="linear", rounds=1)
     monkeypatch.chdir(run.path)
     write_graph(lab.folder / "edges.txt", [*TWO_WAY, (5, 0)])
-    with pytest.raises(BadInput, match="other edges than when this run began"):
+    with pytest.raises(BadInput, match=r"--graph .* has changed since this run began"):
         fedsim.run(resume=run.path, rounds=2, quiet=True)
 
 

@@ -433,6 +433,35 @@ def test_compare_picks_and_reports_on_a_real_sweep(capsys):
     assert f"{mean:.2f}" in Path("report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("flags", "first", "alike", "other"),
+    [
+        ("--algo dpsgd --clients 3 --graph", "0 1\n1 2\n", "# a chain\n2,1\n0,1\n", "0 1\n0 2\n"),
+        ("--profiles", "speed\n1\n2\n", "Speed\r\n1.0\r\n2.0\r\n", "speed\n1\n4\n"),
+    ],
+    ids=["graph", "profiles"],
+)
+def test_a_run_is_due_again_when_a_file_that_it_names_means_something_else(flags, first, alike, other):
+    flags += " file.csv"
+    Path("file.csv").write_text(first)
+    assert run_sweep(flags) == 0
+    for text, status in ((alike, "done"), (other, "new")):
+        Path("file.csv").write_text(text)
+        (entry,) = SweepFolder(Path("runs/sweep")).plan(points(*SMALL.split(), *flags.split()))
+        assert entry.status == status
+
+
+def test_a_run_is_timed_by_edited_profiles_only_if_they_are_named_again():
+    Path("speeds.csv").write_text("speed\n1\n")
+    assert run_sweep("--profiles speeds.csv --tau 2") == 0
+    before = fedsim.compare("runs").table.sim_s_mean[0]
+    Path("speeds.csv").write_text("speed\n0.5\n")
+    with pytest.raises(fedsim.BadInput, match=r"speeds\.csv has changed since"):
+        fedsim.compare("runs", network="wan")
+    # Each of the 8 steps takes 0.01 seconds more.
+    assert fedsim.compare("runs", profiles="speeds.csv").table.sim_s_mean[0] == pytest.approx(before + 0.08)
+
+
 def test_each_run_has_the_digest_of_its_own_rule_and_a_list_of_weights_is_one_value():
     Path("rule.py").write_text("def aggregate(messages, weights): return weights @ messages")
     digests = [set(point.settings.code.digests) for point in points("--aggregate", "mean", "rule.py")]

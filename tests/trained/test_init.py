@@ -37,8 +37,30 @@ def test_a_run_lends_its_model_and_data_and_the_new_one_resumes_exactly(earlier,
     fedsim.run(resume=part.path, rounds=2, init=moved, quiet=True)
     assert_same_run(part.path, whole.path)
     shutil.copy(whole.path / "model.pt", moved)
-    with pytest.raises(fedsim.BadInput, match="does not hold the weights"):
-        fedsim.run(resume=part.path, rounds=3, allow_changed_code=True)
+    with pytest.raises(fedsim.BadInput, match=r"--init .* has changed since"):
+        fedsim.run(resume=part.path, rounds=3, init=moved, allow_changed_code=True)
+
+
+@pytest.mark.parametrize("is_a_run", [True, False])
+def test_a_resume_needs_nothing_outside_the_runs_folder(earlier, tmp_path, is_a_run):
+    source = shutil.copytree(earlier.path, tmp_path / "source")
+    first = source if is_a_run else shutil.copy(source / "model.pt", source / "weights.pt")
+    # Brighter than the earlier run's, so that their own scale would give other results.
+    np.savez(tmp_path / "bright.npz", **arrays(*pictures(48, seed=3, brightness=50)))
+    same = {"init": first, "dataset": tmp_path / "bright.npz", "model": "mlp", "lr": 0.01}
+    # A client that first trains after the resume starts its own model from the first weights.
+    same |= {"algo": "ditto", "clients": 6, "cohort": 2, "schedule": "constant", "eval_every": 1}
+    whole = train(tmp_path / "whole", **same)
+    part = train(tmp_path / "part", **same, rounds=1)
+    shutil.rmtree(source)
+    fedsim.run(resume=part.path, rounds=2, quiet=True)
+    assert_same_run(part.path, whole.path)
+    assert part.config == whole.config
+
+
+def test_an_algorithm_of_several_models_is_refused(earlier, tmp_path):
+    with pytest.raises(fedsim.BadInput, match="starts from several models, and --init gives one"):
+        train(tmp_path / "run", init=earlier, algo="ifca")
 
 
 def test_other_images_keep_the_scale_and_other_classes_get_a_new_head(earlier, tmp_path, capsys):

@@ -178,6 +178,13 @@ def test_each_clients_own_model_gives_the_personal_score(tmp_path):
         fedsim.Run(run.path).model()
 
 
+def test_a_client_that_predicts_by_prototypes_has_no_model_to_give(tmp_path):
+    run = train(tmp_path / "run", dataset=write_blobs(tmp_path / "blobs.npz"), algo="fedproto", model="mlp")
+    with pytest.raises(fedsim.BadInput, match="no model alone gives their scores"):
+        run.evaluate(client=0)
+    assert torch.load(run.path / "model_personal.pt").keys() == {"0", "1"}
+
+
 def test_a_model_whose_code_has_changed_must_be_named_again(tmp_path):
     file = tmp_path / "net.py"
     file.write_text(
