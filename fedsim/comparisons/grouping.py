@@ -14,6 +14,7 @@ DATA = ("dataset", "label", SAMPLES)
 """Groups that differ in these were scored on different data, and never share an axis."""
 SCENARIO = (*DATA, "model", "partition", "clients", "cohort", "network", "faulty", "dp_epsilon")
 """The settings that describe the problem and not the method. They lead the table and make the best panels."""
+_CONTENTS = {SAMPLES: "samples", "init_code": "weights", "graph_code": "edges", "profiles_code": "devices"}
 
 T = TypeVar("T")
 
@@ -168,7 +169,7 @@ def _version_notes(groups: list[Group]) -> list[str]:
     """A digest means nothing to a reader, so name a run of each."""
     notes = []
     for key, setting in VERSIONS.items():
-        what = {SAMPLES: "samples", "init_code": "weights"}.get(key, "code")
+        what = _CONTENTS.get(key, "code")
         marked = [group for group in groups if key in group.settings]
         for (name,), named in split(marked, by([setting])).items():
             versions = split(named, by([key])).items()

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedsim.comparisons.records import Record
 from fedsim.data.dataset import PLAIN_LABELS, digest
+from fedsim.settings.files import FILES
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.util.names import normalise_name
 
@@ -18,14 +19,8 @@ IGNORED = INCIDENTAL | {*SEEDS, "deterministic"}
 """None of these makes another experiment."""
 
 SAMPLES = "dataset_samples"
-VERSIONS = {
-    "algo_code": "algo",
-    "model_code": "model",
-    "dataset_code": "dataset",
-    "task_code": "task",
-    "init_code": "init",
-    SAMPLES: "dataset",
-}
+_WITH_DIGESTS = ("algo", "model", "dataset", "task", "aggregate", *FILES)
+VERSIONS = {f"{key}_code": key for key in _WITH_DIGESTS} | {SAMPLES: "dataset"}
 """Digests that are added where one name has meant several things, each with the setting of that name."""
 
 _SUBSET = ("train_samples", "test_samples", "val_fraction", "label", "ignore_columns")
@@ -39,7 +34,7 @@ def identify(records: list[Record]) -> dict[Record, Settings]:
     """Each run's settings, made such that runs are seeds of one experiment exactly if theirs are equal."""
     settings = _stated_settings(records)
     _add_inferred_tasks(settings)
-    for key in ("algo", "model", "dataset", "task", "init"):
+    for key in _WITH_DIGESTS:
         _unite_spellings(settings, key)
         _add_code_versions(settings, key)
     _add_sample_versions(settings)

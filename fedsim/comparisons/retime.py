@@ -10,6 +10,7 @@ from fedsim.comparisons.records import Record
 from fedsim.errors import BadInput, require
 from fedsim.network.clock import Clock, TimedExchange
 from fedsim.network.devices import come_and_go
+from fedsim.network.profiles import read_profiles
 from fedsim.network.round import TIMED_MODES
 from fedsim.network.settings import NetworkSettings
 from fedsim.runs import trace
@@ -24,14 +25,15 @@ def retime(records: list[Record], changes: Mapping[str, Any], notes: list[str]) 
     for record in records:
         rounds = record.column("round")
         if record.folder and not len(rounds):
-            record.config |= changes
+            _apply(changes, record)
         if not len(rounds):
             continue
         try:
             text = _trace(record)
             settings = NetworkSettings(**_flags(record) | dict(changes))
             _refuse_timed(record, settings, text)
-            record.config |= changes
+            _apply(changes, record)
+            _require_same_profiles(record, settings)
             seed = record.config.get("seed") if _is_random(settings) else None
             key = (settings, record.config.get("clients"), record.info.get("weights"), seed, text)
             if key not in known:
@@ -52,6 +54,7 @@ def replay(record: Record, timeline: list[TimedExchange] | None = None) -> Itera
     text = _trace(record)
     # Such a run's times are in its trace, so it needs no file of profiles, which may be gone.
     settings = NetworkSettings() if _first_mode(text) in TIMED_MODES else NetworkSettings(**_flags(record))
+    _require_same_profiles(record, settings)
     try:
         clock = Clock(
             settings, record.config["clients"], record.config["seed"], record.info.get("weights", 0)
@@ -63,6 +66,21 @@ def replay(record: Record, timeline: list[TimedExchange] | None = None) -> Itera
         raise BadInput(
             f"{record.path}: rounds.csv is damaged or does not fit config.toml ({error})"
         ) from error
+
+
+def _apply(changes: Mapping[str, Any], record: Record) -> None:
+    record.config |= changes
+    if "profiles" in changes:
+        record.info.setdefault("code", {})["profiles"] = read_profiles(changes["profiles"]).digest
+
+
+def _require_same_profiles(record: Record, settings: NetworkSettings) -> None:
+    recorded = record.info.get("code", {}).get("profiles")
+    if recorded and settings.profiles:
+        require(
+            read_profiles(settings.profiles).digest == recorded,
+            f"{settings.profiles} has changed since {record.path} ran; to use it, name it with --profiles",
+        )
 
 
 def _refuse_timed(record: Record, settings: NetworkSettings, text: str) -> None:

@@ -40,7 +40,7 @@ def printable(text: str) -> str:
 
 def for_latex(text: str) -> str:
     # Two hyphens would become a dash.
-    return text.translate(_LATEX).replace("--", "-{}-")
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))
 
 
 def for_markdown(text: str) -> str:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from shlex import quote
 from typing import Any
 
@@ -14,6 +15,8 @@ from fedsim.experiment.experiment import Experiment
 from fedsim.process.spec import Preflight
 from fedsim.runs import checkpoint
 from fedsim.runs.folder import RunFolder
+from fedsim.settings import init
+from fedsim.settings.files import FILES
 from fedsim.settings.groups import INCIDENTAL
 from fedsim.settings.run import RunSettings, resolve
 from fedsim.settings.sources import Values, spell_out
@@ -49,6 +52,10 @@ class Request:
                 _record_start(folder, experiment, preflight)
             folder.write_clients(experiment.class_counts, experiment.dataset.group_names)
             folder.write_preprocessing(describe(experiment.dataset, settings.model.model))
+            # A checkpoint lacks some of what these give, such as the state of a client yet to train.
+            weights = settings.first_weights
+            if weights and not init.copy_in(folder.path):
+                folder.write_copy(init.weights_file(weights), init.name_of_copy(weights))
         except BaseException as error:
             folder.release()
             if isinstance(error, OSError):
@@ -72,13 +79,18 @@ class Request:
         now = self.settings.code.digests
         # The same samples may come from a function at one time, and from a file at another.
         keys = [key for key in now | recorded if key != "dataset" or (key in now and key in recorded)]
+        # A run that recorded no digest of a file has one in its checkpoint.
+        keys = [key for key in keys if key in recorded or key not in FILES]
         code = dict(recorded)
         for key in keys:
             versions = recorded.get(key, _NOT_THE_USERS).split(_THEN)
             current = now.get(key, _NOT_THE_USERS)
             if current == versions[-1]:
                 continue
-            require(key != "init", f"--init does not hold the weights that {folder.path} began with")
+            require(
+                key not in FILES,
+                f"{flag(key)} {self.settings.flat()[key]} has changed since this run began; put it back",
+            )
             require(
                 self.allow_changed_code,
                 f"the code of {flag(key)} {self.settings.flat()[key]} has changed since {folder.path} "
@@ -107,7 +119,18 @@ def read_request(given: Mapping[str, Any]) -> Request:
         out is None or os.path.realpath(os.path.expanduser(out)) == os.path.realpath(folder.path),
         "a resumed run stays in its folder; leave out --out, or resume a copy",
     )
+    if settings.model.init and "init" not in values:
+        settings = replace(settings, init_copy=_stand_in_for(settings.model.init, folder))
     return Request(settings.with_code(), folder, allow_changed_code)
+
+
+def _stand_in_for(weights: str, folder: RunFolder) -> str | None:
+    """The run's copy, unless the original is intact. Other machines may have that, and lack the folder."""
+    with suppress(BadInput):
+        if init.digest(weights) == folder.read_info().get("code", {}).get("init"):
+            return None
+    copy = init.copy_in(folder.path.absolute())
+    return str(copy) if copy else None
 
 
 def _with_usable_placement(stored: Values, given: Values) -> Values:

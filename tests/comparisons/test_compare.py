@@ -78,6 +78,13 @@ def test_samples_that_a_setting_explains_get_no_column(table):
     assert settings_of(table()) == [("localsgd", ""), ("localsgd", "100")]
 
 
+@pytest.mark.parametrize("key", ["graph", "profiles", "aggregate"])
+def test_runs_of_an_edited_file_are_not_seeds(table, key):
+    for seed, digest in enumerate(["aaaa", "bbbb", "bbbb"]):
+        make_run(f"runs/{seed}", [50.0], seed=seed, config={key: "/my/file"}, info={"code": {key: digest}})
+    assert [(row[f"{key}_code"], row["n"]) for row in table()] == [("aaaa", "1"), ("bbbb", "2")]
+
+
 @pytest.mark.parametrize("key", ["algo", "model", "dataset"])
 def test_runs_of_edited_or_unrecorded_code_are_not_seeds(table, key):
     for seed, digest in enumerate(["aaaa", "bbbb", "bbbb", None, None]):

@@ -12,6 +12,7 @@ from made_up_runs import make_run
 import fedsim
 from fedsim.cli.compare import main
 from fedsim.comparisons.names import FAMILIES, PAPERS_NAMES, family_of
+from fedsim.comparisons.text import for_latex
 from fedsim.errors import BadInput
 from fedsim.settings import algorithms
 
@@ -218,3 +219,7 @@ def test_no_module_can_take_the_place_of_a_call():
     }
     code = "import fedsim.cli.sweep, fedsim, sys; assert callable(fedsim.sweep) and callable(fedsim.compare)"
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True)
+
+
+def test_no_run_of_hyphens_becomes_a_dash_in_latex():
+    assert for_latex("a-b---c") == "a-b-{}-{}-c"
