@@ -113,7 +113,7 @@ def test_unet_scores_each_pixel_of_any_image(shape):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr("fedsim.util.extras.find_spec", lambda name: None)
-    with pytest.raises(BadInput, match=r'--model timm:NAME needs an extra: pip install "\.\[timm\]"'):
+    with pytest.raises(BadInput, match=r"--model timm:NAME needs timm, .*: pip install -U timm$"):
         resolve({"model": "timm:resnet18"})
-    with pytest.raises(BadInput, match=r'--lora needs an extra: pip install "\.\[hf\]"'):
+    with pytest.raises(BadInput, match=r"--lora needs .*: pip install -U transformers peft$"):
         resolve({"lora": 4})

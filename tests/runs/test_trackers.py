@@ -94,7 +94,7 @@ def test_a_missing_extra_is_refused_even_beside_a_folder_of_its_name(name, tmp_p
     (tmp_path / name).mkdir()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.delitem(sys.modules, name, raising=False)
-    with pytest.raises(BadInput, match=rf'pip install "\.\[{name}\]"'):
+    with pytest.raises(BadInput, match=f"pip install -U {name}$"):
         TrackerSettings(**{name: True})
 
 
