@@ -27,6 +27,7 @@ TASKS = ("classification", "multilabel", "regression", "language", "segmentation
 CUSTOM = "custom"
 """Stands for a user's task that extends no built-in one, and so gets its targets as they are."""
 HUB = "hf:"
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 COLUMN_FLAGS = ("label", "client_column", "text_column", "ignore_columns")
 # Each partition's default number, if it takes one, and its summary. Its rule has the same name in schemes.py.
 _PARTITIONS = {

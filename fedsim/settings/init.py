@@ -5,6 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from fedsim.data.in_memory import InMemory
+from fedsim.data.settings import TABLE_SUFFIXES
 from fedsim.errors import BadInput, require
 from fedsim.identity import contents
 from fedsim.models import catalog
@@ -57,7 +59,7 @@ def copy_in(folder: Path) -> Path | None:
 
 
 def inherited(init: str, given: Values) -> Values:
-    """The earlier run's model unless another is `given`, and likewise its data."""
+    """The earlier run's model unless another is `given`, and likewise its data and what it predicts."""
     folder = run_of(init)
     if folder is None:
         return {}
@@ -71,6 +73,8 @@ def inherited(init: str, given: Values) -> Values:
         keys += _MODEL
     if "dataset" not in given:
         keys += [*_DATA, *info.get("task_flags", ())]
+    elif _is_table(given["dataset"]) and not given.keys() & {"label", "task"}:
+        keys += ["label", "text_column", "task", *info.get("task_flags", ())]
     # An algorithm may have a flag of its own under one of these names.
     values = {key: config[key] for key in keys if key in config and key not in info.get("algo_flags", ())}
     for key in ("model", "dataset", "task"):
@@ -84,6 +88,14 @@ def inherited(init: str, given: Values) -> Values:
 def is_in_memory(spec: Any) -> bool:
     """Whether a config names an object that no other process can find."""
     return str(spec).startswith(("__main__:", "fedsim.data.in_memory:")) or str(spec).endswith((">", ")"))
+
+
+def _is_table(dataset: Any) -> bool:
+    if isinstance(dataset, str | Path):
+        return any(suffix.lower() in TABLE_SUFFIXES for suffix in Path(dataset).suffixes)
+    sets = dataset() if isinstance(dataset, InMemory) else dataset
+    parts = sets if isinstance(sets, tuple) else [sets]
+    return all(hasattr(part, "columns") for part in parts)
 
 
 def _is_run(folder: Path) -> bool:

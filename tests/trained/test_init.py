@@ -13,6 +13,7 @@ from trained_runs import HERE, houses, last, pictures, train, write_tables
 import fedsim
 from fedsim.cli.main import main
 from fedsim.models import weights
+from fedsim.settings.run import resolve
 
 
 def arrays(pixels, labels):
@@ -79,9 +80,12 @@ def test_another_table_keeps_the_columns_and_units(tmp_path):
     files = write_tables(tmp_path, houses(80, seed=0), houses(30, seed=1))
     first = train(tmp_path / "first", **files, label="price", model="linear")
     large = houses(200, seed=2).query("town != 'Hull' and `Floor area` > 130").assign(rooms=3.5)
-    run = train(tmp_path / "run", init=first, dataset=(large, large[:9]), label="price")
+    run = train(tmp_path / "run", init=first, dataset=(large, large[:9]))
     errors = first.model().predict(large[:9]) - large.price[:9]
     assert run.metrics.test_rmse[0] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
+    assert resolve({"init": first.path, "dataset": files["test_file"]}).data.label == "price"
+    assert resolve({"init": first.path, "dataset": files["test_file"], "label": "age"}).data.label == "age"
+    assert resolve({"init": first.path, "dataset": "synthetic"}).data.label is None
 
 
 def test_a_sweep_starts_again_when_its_file_of_weights_changes(tmp_path, capsys):

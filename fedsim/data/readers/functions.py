@@ -21,7 +21,8 @@ _TEST_KEYS = ("test", "testing", "val", "valid", "validation")
 
 
 def read(settings: DataSettings) -> Arrays:
-    name = usercode.describe(settings.dataset)
+    in_memory = isinstance(settings.dataset, InMemory)
+    name = "the given dataset" if in_memory else usercode.describe(settings.dataset)
     # A fixed seed makes random_split and generated data the same in every run, and so on resuming.
     with seeded(derive(0, "data")):
         function = usercode.load(settings.dataset)

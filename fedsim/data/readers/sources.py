@@ -5,11 +5,9 @@ from pathlib import Path
 
 from fedsim.data.readers import corpus, files, leaf, npz, tree
 from fedsim.data.readers.arrays import Arrays
-from fedsim.data.settings import COLUMN_FLAGS, HUB, DataSettings
+from fedsim.data.settings import COLUMN_FLAGS, HUB, TABLE_SUFFIXES, DataSettings
 from fedsim.errors import require
 from fedsim.util import usercode
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 
 
 def read(settings: DataSettings) -> Arrays:
