@@ -103,6 +103,8 @@ class Dataset:
     """What is needed to prepare new samples alike, as plain JSON."""
     trained_sizes: tuple[int, ...] = ()
     """Where a model that was trained on other data is scored, that data's `class_sizes`."""
+    client_names: tuple[str, ...] = ()
+    """What a table calls the owners of its training samples, in the order of their numbers."""
 
     @property
     def classes(self) -> int:

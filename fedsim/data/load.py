@@ -79,7 +79,8 @@ def _prepared(settings: DataSettings, folder: Path) -> Dataset:
             arrays = alike.with_pixels(arrays)
         if arrays.task == "classification" and not settings.scores_all:
             _require_two_classes(arrays, settings)
-        dataset = _carve(store.write(folder / "whole", arrays), settings, folder / "carved", arrays.people)
+        whole = replace(store.write(folder / "whole", arrays), client_names=arrays.client_names)
+        dataset = _carve(whole, settings, folder / "carved", arrays.people)
         return scaling.standardise(dataset, arrays.numbers, settings)
     task = "language" if settings.dataset == "shakespeare" else "classification"
     require(
@@ -142,6 +143,9 @@ def _carve(
 
     # A subset may lose whole clients, and the others must still be numbered without gaps.
     owners = number_owners(*(None if s.owners is None else s.owners[rows[name]] for name, s in whole.items()))
+    if dataset.client_names and dataset.train.owners is not None:
+        remaining = np.unique(dataset.train.owners[rows["train"]])
+        dataset = replace(dataset, client_names=tuple(dataset.client_names[each] for each in remaining))
     splits = {}
     for (name, split), ids in zip(whole.items(), owners, strict=True):
         if len(rows[name]) < len(split) or ids is not None:

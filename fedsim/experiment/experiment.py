@@ -38,6 +38,11 @@ class Experiment:
         """A built-in task's, or the name of the user's class."""
         return usercode.describe(self.settings.data.task or self.dataset.task).rpartition(":")[2]
 
+    @property
+    def client_names(self) -> tuple[str, ...]:
+        """Empty unless the clients are those that a table names."""
+        return self.dataset.client_names if self.settings.data.partition == "natural" else ()
+
     def is_logged(self, rounds: int) -> bool:
         """Whether an evaluation follows when this many rounds are finished."""
         return rounds == self.plan.rounds or rounds % (self.settings.model.eval_every or 1) == 0

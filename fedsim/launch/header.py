@@ -11,6 +11,7 @@ from fedsim.process.spec import WorkerSpec
 GLUE = "\N{NO-BREAK SPACE}"
 """A space at which a line is not wrapped."""
 _MOST_LISTED = 12
+_MOST_INPUTS_LISTED = 40
 
 
 def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
@@ -27,6 +28,7 @@ def describe_run(spec: WorkerSpec, started: events.Started) -> list[str]:
         *_placement(spec, started),
         f"{model} on {source}, {values['partition']}; {length.replace(' ', GLUE)}",
         f"  {_samples(experiment)}",
+        *(f"  {line}" for line in _table(experiment)),
         f"  {_targets(experiment)}",
         f"  {_optimizer(experiment)}",
         f"  {_schedule(experiment)}",
@@ -64,6 +66,18 @@ def _samples(experiment: Experiment) -> str:
     )
 
 
+def _table(experiment: Experiment) -> list[str]:
+    """A table's inputs, so that one that gives the label away stands out, and which client is which."""
+    inputs = [_shown(column["name"]) for column in experiment.dataset.preprocessing.get("columns", ())]
+    clients = [f"{number}{GLUE}={GLUE}{_shown(name)}" for number, name in enumerate(experiment.client_names)]
+    lines = []
+    if inputs:
+        lines.append(f"inputs: {_first(inputs, _MOST_INPUTS_LISTED)}")
+    if clients:
+        lines.append(f"clients: {_first(clients, _MOST_LISTED)}")
+    return lines
+
+
 def _targets(experiment: Experiment) -> str:
     dataset = experiment.dataset
     descriptions = {
@@ -78,7 +92,7 @@ def _targets(experiment: Experiment) -> str:
 
 def _classes(experiment: Experiment) -> str:
     """Each class with its number of training samples, so that a stray or an empty one stands out."""
-    names = [name if name.isprintable() else repr(name) for name in map(str, experiment.dataset.class_names)]
+    names = [_shown(str(name)) for name in experiment.dataset.class_names]
     sizes = experiment.class_counts.sum(axis=0)
     listed = [f"{name}{GLUE}({size:,})" for name, size in zip(names, sizes, strict=True)][:_MOST_LISTED]
     rest = sizes[_MOST_LISTED:]
@@ -122,6 +136,15 @@ def _schedule(experiment: Experiment) -> str:
 def _short_name(spec: str) -> str:
     """Without the folders of a file, or the module of a function from a script or a notebook."""
     return Path(spec).name.removeprefix("__main__:")
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _first(names: list[str], most: int) -> str:
+    rest = f", and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def _count(number: int, noun: str) -> str:

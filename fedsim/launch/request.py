@@ -51,6 +51,7 @@ class Request:
             else:
                 _record_start(folder, experiment, preflight)
             folder.write_clients(experiment.class_counts, experiment.dataset.group_names)
+            folder.write_client_names(experiment.client_names)
             folder.write_preprocessing(describe(experiment.dataset, settings.model.model))
             # A checkpoint lacks some of what these give, such as the state of a client yet to train.
             weights = settings.first_weights

@@ -184,6 +184,18 @@ class RunFolder:
         header = ["client", "samples", *(escape_formula(str(name)) for name in class_names)]
         self._write("clients.csv", csv_text([header, *table.tolist()]))
 
+    def write_client_names(self, names: Sequence[str]) -> None:
+        """Not in preprocessing.json, which goes wherever the model does: clients may be patients."""
+        if names:
+            self._write("client_names.json", json.dumps(names, indent=1) + "\n")
+
+    def read_client_names(self) -> list[str]:
+        """Empty if the clients have only numbers."""
+        if not self._exists("client_names.json"):
+            return []
+        with self._reading("client_names.json") as content:
+            return json.loads(content)
+
     def write_preprocessing(self, facts: Row) -> None:
         self._write("preprocessing.json", json.dumps(facts, indent=1) + "\n")
 

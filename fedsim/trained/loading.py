@@ -1,6 +1,7 @@
 """Building a finished run's model again, from its folder."""
 
 import sys
+import textwrap
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cached_property
@@ -84,7 +85,7 @@ class StoredRun:
         return for_evaluation(kind(**own).attach(dataset, device))
 
     @torch.inference_mode(False)
-    def model(self, client: int | None, swa: bool) -> TrainedModel:
+    def model(self, client: int | str | None, swa: bool) -> TrainedModel:
         state = self._state(client, swa)
         dataset = self._outline()
         samples = Samples(
@@ -111,7 +112,7 @@ class StoredRun:
         self._require_same_base(forward)
         return TrainedModel(forward, self.description).eval()
 
-    def _state(self, client: int | None, swa: bool) -> weights.State:
+    def _state(self, client: int | str | None, swa: bool) -> weights.State:
         path = self.folder.path
         status = Run(path).status
         # A run that is made longer still has the model of its earlier end.
@@ -120,16 +121,27 @@ class StoredRun:
         require(not swa or "swa_start" in self.config, f"{path} ran without --swa-start")
         file = path / ("model_swa.pt" if swa else "model.pt")
         require(file.is_file(), f"{path} has lost its {file.name}; --resume writes it again")
-        return weights.read(file) | ({} if client is None else self._own_state(client))
+        return weights.read(file) | ({} if client is None else self._own_state(self._number(client)))
+
+    def _number(self, client: int | str) -> int:
+        """From a name in the table's client column, or else a row of clients.csv."""
+        names = self.folder.read_client_names()
+        text = str(client)
+        if text in names:
+            return names.index(text)
+        clients = len(self.folder.read_clients()[0])
+        # Where hospitals are called 1 to 4, a number must never mean another one.
+        are_numbered = not any(name.isdecimal() for name in names)
+        known = textwrap.shorten(", ".join(names), 200) if names else f"numbered from 0 to {clients - 1}"
+        require(
+            are_numbered and text.isdecimal() and int(text) < clients,
+            f"the clients of {self.folder.path} are {known}, and {client!r} is none of them",
+        )
+        return int(text)
 
     def _own_state(self, client: int) -> weights.State:
         """What a client has in place of the global model's values."""
         path = self.folder.path
-        clients = len(self.folder.read_clients()[0])
-        require(
-            isinstance(client, int | np.integer) and 0 <= client < clients,
-            f"the clients of {path} are numbered from 0 to {clients - 1}, and {client!r} is none of them",
-        )
         require(
             not self.info.get("classifies"),
             f"the clients of {path} predict by its algorithm's `classify`, such as the nearest prototype, so "

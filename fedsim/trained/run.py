@@ -20,9 +20,14 @@ class Run(results.Run):
         super().__init__(path)
         self._given = dict(given or {})
 
+    @property
+    def client_names(self) -> list[str]:
+        """What a table's client column calls client 0, 1 and so on. Empty for other data."""
+        return self._folder.read_client_names()
+
     def model(
         self,
-        client: int | None = None,
+        client: int | str | None = None,
         *,
         swa: bool = False,
         model: Any = None,
@@ -33,6 +38,7 @@ class Run(results.Run):
 
             fedsim.Run("runs/heart").model().predict(pd.read_csv("new-patients.csv"))
 
+        A `client` is its name in a table's client column, or else its number from 0.
         `swa` gives the running average of --swa-start. Pass `model` or `task` if the run's own code is no
         longer where it was. Only a run of fedsim 0.1.0 whose data has moved needs the `dataset`.
         """
@@ -45,7 +51,7 @@ class Run(results.Run):
         self,
         dataset: Any = None,
         *,
-        client: int | None = None,
+        client: int | str | None = None,
         swa: bool = False,
         model: Any = None,
         task: Any = None,

@@ -29,7 +29,7 @@ DATA_FLAGS = ("test_file", "label", "text_column", "test_samples", "data_dir")
 
 
 def evaluate(
-    run: StoredRun, flags: Mapping[str, Any], client: int | None, swa: bool, device: str
+    run: StoredRun, flags: Mapping[str, Any], client: int | str | None, swa: bool, device: str
 ) -> dict[str, Any]:
     """`flags` are among `DATA_FLAGS`."""
     place = _device(device)

@@ -56,6 +56,7 @@ class Arrays:
     """The columns of the inputs that are still to be standardised. They may have NaN for gaps."""
     people: np.ndarray | None = None
     """Whom each training sample is about, where several are about one person."""
+    client_names: tuple[str, ...] = ()
 
 
 _said: list[set[str]] = []

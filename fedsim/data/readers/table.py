@@ -80,7 +80,9 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
     columns = _columns(tables, labels if text else labels + others)
 
     targets, task = table_labels.read_targets(columns[: len(labels)], settings.targets)
-    owners = table_labels.read_clients(tables, first.header[client[0]]) if client else None
+    owners = None
+    if client:
+        client_names, owners = table_labels.read_clients(tables, first.header[client[0]])
     people = _people(first, owners, taken=[*labels, *client, *text])
     count = sum(map(len, tables))
     if len(tables) > 1:
@@ -118,6 +120,9 @@ def _prepare(tables: list[Table], settings: DataSettings) -> Arrays:
             arrays = tidy(samples(inputs, train), samples(inputs, test), task=task, numbers=numbers)
     if people:
         arrays = replace(arrays, people=people.of_row[train])
+    # Running text is cut into blocks, and loses the clients that have too little for one.
+    if owners is not None and labels and arrays.task != "language":
+        arrays = replace(arrays, client_names=tuple(client_names[np.unique(owners[train])].tolist()))
     return _with_names(replace(arrays, preprocessing=arrays.preprocessing | described), names)
 
 

@@ -34,8 +34,8 @@ def read_targets(columns: list[Column], task: str | None) -> tuple[np.ndarray | 
     return values.astype(np.int64), task or _task_of_whole_numbers(column)
 
 
-def read_clients(tables: list[Table], name: str) -> np.ndarray:
-    """Each row's client, numbered in sorted order. It stops short if the test file has no such column."""
+def read_clients(tables: list[Table], name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The clients' names in order, and each row's place among them. A test file may lack the column."""
     parts = [(table, table.find(name)) for table in tables if table.has(name)]
     column = Column(name, parts, np.empty(0), np.empty(0, bool))
     # pandas writes whole numbers as 3.0 in a column that once had a gap.
@@ -48,7 +48,8 @@ def read_clients(tables: list[Table], name: str) -> np.ndarray:
         column.refuse(
             codes == rarer, f"other rows have {known[usual].as_py()!r}; spell each client in one way"
         )
-    return distinct([known.to_numpy(zero_copy_only=False).astype(str)])[1][codes]
+    names, places = distinct([known.to_numpy(zero_copy_only=False).astype(str)])
+    return names, places[codes]
 
 
 def _numbers(column: Column) -> np.ndarray:
