@@ -71,22 +71,25 @@ class Source:
             require("algo" not in table, f"the values for {name} cannot choose an algorithm")
         return cls(_lists(general), {name: _lists(table) for name, table in tables.items()})
 
-    def layers(self, algo: Algo, all_algos: list[Algo]) -> list[Lists]:
-        """What applies to `algo`, the weaker first. The other algorithms' own flags are left out."""
+    def check_tables(self, algos: list[Algo]) -> None:
+        names = {name for algo in algos for name in _names(algo)}
         for name in self.tables:
             require(
-                any(name in _names(each) for each in all_algos),
+                name in names,
                 f"there are values for {name}, which is not among the sweep's algorithms; add it to --algo",
             )
-        of_any_algorithm = {key: kind for each in all_algos for key, kind in _own_flags(each).items()}
+
+    def layers(self, algo: Algo, of_any_algorithm: dict[str, Any]) -> list[Lists]:
+        """What applies to `algo`, the weaker first. The other algorithms' own flags are left out."""
         own = _own_flags(algo)
+        names = _names(algo)
         kinds = TYPES | of_any_algorithm | own
         general = {
             key: values
             for key, values in _without_no(self.general, kinds).items()
             if key in own or key not in of_any_algorithm
         }
-        tables = [_without_no(table, kinds) for name, table in self.tables.items() if name in _names(algo)]
+        tables = [_without_no(table, kinds) for name, table in self.tables.items() if name in names]
         return [general, *tables]
 
 
@@ -96,8 +99,12 @@ def expand(flags: Source, config: Source) -> list[Point]:
     algos = flags.general.get("algo") or in_config or [DEFAULT_ALGORITHM]
     for algo in [*algos, *in_config]:
         require(isinstance(algo, str | type), "--algo takes names, files or classes")
+    config.check_tables([*algos, *in_config])
+    flags.check_tables(algos)
+    known_to_config = _own_flags(*algos, *in_config)
+    known_to_flags = _own_flags(*algos)
     grids = [
-        merge([*config.layers(algo, [*algos, *in_config]), *flags.layers(algo, algos), {"algo": [algo]}])
+        merge([*config.layers(algo, known_to_config), *flags.layers(algo, known_to_flags), {"algo": [algo]}])
         for algo in algos
     ]
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
@@ -206,8 +213,8 @@ def _without_no(lists: Lists, kinds: Mapping[str, Any]) -> Lists:
     return plain
 
 
-def _own_flags(algo: Algo) -> dict[str, Any]:
-    return types_of(algorithms.find(algo)[1])
+def _own_flags(*algos: Algo) -> dict[str, Any]:
+    return {key: kind for algo in algos for key, kind in types_of(algorithms.find(algo)[1]).items()}
 
 
 def _names(algo: Algo) -> set[str]:

@@ -122,9 +122,8 @@ def test_by_default_every_algorithm_but_sync_does_the_same_local_work():
 
 @pytest.mark.parametrize("config", ["all-algorithms", "all-algorithms-full"])
 def test_the_benchmark_gives_every_algorithm_the_same_local_work(config):
-    runs = [
-        point.settings.flat() for point in points("--config", config, "--seed", "0", "--partition", "iid")
-    ]
+    one_of_each = points("--config", config, "--seed", "0", "--partition", "iid", "--lr", "0.1")
+    runs = [point.settings.flat() for point in one_of_each]
     assert {run["algo"] for run in runs} == set(algorithms.shipped())
     work = {(run["epochs"] + (run.get("finetune") or 0), run["batch_size"], run["clients"]) for run in runs}
     assert len(work) == 1
