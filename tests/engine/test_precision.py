@@ -65,6 +65,16 @@ def test_auto_keeps_the_engine_and_falls_back_to_fp32(tmp_path, model, x, reason
     assert reason is None or reason in rig.notes[-1]
 
 
+def test_token_ids_are_not_taken_for_numbers_that_bf16_would_round(tmp_path):
+    def embeds(vocab_size, num_classes):
+        return nn.Sequential(nn.Embedding(vocab_size, 8), nn.Linear(8, num_classes))
+
+    # bf16 has only every second whole number from 256 on.
+    tokens = np.random.default_rng(0).integers(300, 306, (64, 5))
+    rig = Chosen(tmp_path, embeds, table(tmp_path, tokens[:, :-1], tokens[:, 1:]), precision="auto")
+    assert rig.engine.bf16, rig.notes
+
+
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 def test_no_engine_trains_on_a_faulty_kernel(tmp_path, engine):
     given = tmp_path, strides_on_one_pixel, images(tmp_path, side=8)

@@ -115,6 +115,8 @@ class _Choice:
         dataset = self._experiment.dataset
         if dataset.images:
             return None  # Pixels have no more bits than bf16.
+        if dataset.vocabulary:
+            return None  # Tokens are looked up, and never rounded.
         count = np.clip(_INPUTS_TO_ROUND // np.prod(dataset.input_shape), 16, 2048)
         return why_blurred(self._problem.feed.spread(min(int(count), len(dataset.train)))["x"])
 
