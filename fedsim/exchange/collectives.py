@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# Imported after a group is made, as torch's first optimizer would, it holds that group in default arguments.
+# Gloo's threads then outlive `destroy_process_group`, and can abort Python's exit.
+import torch.distributed.nn
 from torch import Tensor
 
 from fedsim.errors import PeerLost

@@ -286,7 +286,10 @@ def test_a_stray_word_among_numbers_is_no_class(tmp_path, datasets):
 
 
 @pytest.mark.filterwarnings("ignore:The Pandas builder")
-def test_a_hugging_face_script_is_not_run(tmp_path, datasets):
+def test_a_hugging_face_script_is_not_run(tmp_path, datasets, monkeypatch):
+    # A builder that is named without files searches the whole current folder for some.
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.pkl").touch()
     (tmp_path / "own").mkdir()
     (tmp_path / "own/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(BadInput, match="own: cannot load it"):

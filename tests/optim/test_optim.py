@@ -585,6 +585,26 @@ ended.touch()
     assert "terminate" not in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_destroying_the_group_leaves_no_thread_of_gloos_to_abort_pythons_exit(tmp_path):
+    script = f"""
+import pathlib, torch, torch.distributed as dist
+from fedsim.optim import LocalSGD
+
+def gloo_threads():
+    return sum("gloo" in file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm"))
+
+dist.init_process_group("gloo", init_method="file://{tmp_path}/group", rank=0, world_size=1)
+optimizer = LocalSGD(torch.nn.Linear(2, 2), lr=0.1, tau=1)
+optimizer.average()
+assert gloo_threads()
+dist.destroy_process_group()
+assert not gloo_threads()
+"""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=300)
+
+
 def held_back(kind, folder, patience):
     """`kind`, with rank 1 staying out of the second average while it watches rank 0's third round.
 
