@@ -180,7 +180,8 @@ class Display:
         if others:
             self._print_wrapped(f"  test {', '.join(others)}")
         speed = row["samples"] / row["wall_s"]
-        self._print(f"  {row['epoch']:.3g} epochs in {row['wall_s']:,.1f} s, {speed:,.0f} samples/s")
+        epochs = round(row["epoch"], 3)
+        self._print(f"  {epochs:,g} epochs in {row['wall_s']:,.1f} s, {speed:,.0f} samples/s")
         sent = tqdm.format_sizeof(row["bytes_up"], "B")
         received = tqdm.format_sizeof(row["bytes_down"], "B")
         self._print(f"  {sent} up, {received} down, {row['sim_s']:,.1f} simulated s")

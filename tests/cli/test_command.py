@@ -161,6 +161,13 @@ def test_a_pipe_gets_plain_lines_once_each_with_the_placement_first(tmp_path, ca
     assert not errors and "\r" not in out and "\x1b" not in out
 
 
+def test_the_summary_writes_a_thousand_epochs_out(tmp_path, capsys):
+    data = "--dataset synthetic --model linear --train-samples 20 --test-samples 20"
+    work = "--clients 1 --batch-size 20 --tau 500 --rounds 2 --lr 0.001"
+    assert main(["run", *data.split(), *work.split(), "--out", str(tmp_path / "run")]) == 0
+    assert "  1,000 epochs in " in capsys.readouterr().out
+
+
 def test_the_header_says_what_trains_on_what_and_the_summary_has_personal_accuracy(tmp_path, capsys):
     changes = {
         "algo": "fedbn",
