@@ -3,7 +3,8 @@
 import ctypes
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -21,17 +22,28 @@ def configure_process(device: torch.device, threads: int, deterministic: bool) -
         # Otherwise each step returns its large tensors to the system, and the next faults them in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        # Gloo's polling thread, which inherits this, would otherwise take the core from the thread that it
-        # is waiting for: 2 ms a collective in place of 0.3. Sandboxes may refuse.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device)
         # Even turning it off would import the compiler, which takes a second.
         if deterministic:
             torch.use_deterministic_algorithms(True)
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that start within this block do not take a core from another thread when they wake.
+
+    Gloo's polling thread would take it from the thread that it waits for: 2 ms a collective in place of 0.3.
+    Threads that compute must be left out, or on a busy machine each kernel waits for a whole time slice.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # Sandboxes may refuse.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def configure_kernels() -> None:

@@ -76,7 +76,8 @@ def _join_group(
 ) -> Group:
     heartbeat.waiting = lambda: True
     try:
-        group = Group(store, ranks.rank, ranks.world_size, backend, device)
+        with tuning.patient_threads():
+            group = Group(store, ranks.rank, ranks.world_size, backend, device)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except RuntimeError as error:
