@@ -1,9 +1,10 @@
 """Time a round of each algorithm against FedAvg's: python benchmarks/algorithm_costs.py [moon fedsam ...].
 
 MOON, FedSAM and Ditto are also timed on silo as PyTorch loops that train one client at a time. They and
-FedAvg are timed in every repeat, and each other algorithm in one. A run has four rounds, of which the last
-two are timed, without evaluation. Silo takes 20 steps a round, unless the flags say otherwise. That is far
-fewer than its own 790, which counts against fedsim and against algorithms that do more between rounds.
+FedAvg are timed in every repeat, and each other algorithm in one, unless it is named. A run has four rounds,
+of which the last two are timed, without evaluation. Silo takes 20 steps a round, unless the flags say
+otherwise. That is far fewer than its own 790, which counts against fedsim and against algorithms that do more
+between rounds.
 """
 
 import argparse
@@ -40,9 +41,9 @@ def seconds_in_fedsim(settings: dict[str, Any]) -> float:
     return float(whole - halfway) / _TIMED_ROUNDS
 
 
-def turns(names: list[str], repeats: int) -> list[str]:
+def turns(names: list[str], named: list[str], repeats: int) -> list[str]:
     """The order of the runs, in which a machine that slows down favours nobody."""
-    repeated = [name for name in names if name in one_at_a_time.RULES]
+    repeated = [name for name in names if name in one_at_a_time.RULES or name in named]
     others = [name for name in names if name not in repeated]
     order = []
     for repeat in range(repeats):
@@ -68,14 +69,15 @@ def print_table(workload: str, found: Times, loops: Times) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithms", nargs="*", default=OBJECTIVES + PERSONALISED + SERVER_RULES)
+    parser.add_argument("algorithms", nargs="*", help="default: all that use the further hooks")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="of FedAvg, MOON, FedSAM and Ditto (3)")
+    parser.add_argument("--repeats", type=int, default=3, help="default: 3")
     parser.add_argument("--local-epochs", type=int, default=1, help="on silo (1; its own are 10)")
     parser.add_argument("--train-samples", type=int, default=12800, help="on silo (12800; its own are 50000)")
     parser.add_argument("--dataset", default="cifar10")
     args = parser.parse_args()
-    names = list(dict.fromkeys(["fedavg", *args.algorithms]))
+    chosen = args.algorithms or OBJECTIVES + PERSONALISED + SERVER_RULES
+    names = list(dict.fromkeys(["fedavg", *chosen]))
     for workload in args.workloads:
         common = {"dataset": args.dataset} | WORKLOADS[workload]
         found: Times = {name: [] for name in names}
@@ -83,7 +85,7 @@ def main() -> None:
         if workload == "silo":
             common |= {"local_epochs": args.local_epochs, "train_samples": args.train_samples}
             loops = {name: [] for name in names[1:] if name in one_at_a_time.RULES}
-        for name in turns(names, args.repeats):
+        for name in turns(names, args.algorithms, args.repeats):
             found[name].append(seconds_in_fedsim(common | {"algo": name}))
             print(f"{workload}, {name}: {found[name][-1]:.3f} s", file=sys.stderr)
             if name in loops:
